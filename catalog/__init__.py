@@ -1,0 +1,1 @@
+"""The DuckDB catalog: its schema, publishing and safe querying."""

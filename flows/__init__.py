@@ -1,0 +1,1 @@
+"""Prefect flows that compose the tasks, with the local server, schedules and the Dask runner."""

@@ -1,0 +1,27 @@
+"""Artifacts: the things that steps take and make, known by their content alone."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Artifact:
+    """Anything with a content digest. A step's key takes the digest and ignores every other field.
+
+    Inputs that live outside the store (sources, models, tokenizers) subclass this to say where their bytes are.
+    """
+
+    kind: str
+    digest: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stored(Artifact):
+    """An artifact that a step wrote into the store.
+
+    `digest` covers the content (text, ids, masks) and `file` is named after the bytes. They differ because parquet
+    bytes change with the writer's version, which must not ripple through the keys downstream.
+    """
+
+    file: str  # relative to the store, with forward slashes
+    size: int  # bytes
+    count: int = 0  # how much it holds, in the unit of its kind: documents, tokens or rows

@@ -1,0 +1,62 @@
+"""Digests of users' files, which are hashed whole and never copied.
+
+A stat cache saves re-reading a file that has not changed; it never enters a key. It trusts ctime as well as mtime,
+because a program can set mtime back and cannot set ctime. It belongs to the user and host, not to a store, so that
+a copied store carries no claims about another machine's inodes.
+"""
+
+import contextlib
+import os
+import platform
+import time
+from pathlib import Path
+
+from blake3 import blake3
+
+from lossbook.store.errors import InputError
+from lossbook.store.home import user_folder
+from lossbook.store.keys import digest_of
+
+# File systems round times, so a second write this soon after the first can leave every stat field as it was.
+SETTLE_SECONDS = 2.0
+BLOCK_BYTES = 8 << 20
+
+
+class ChangingFileError(InputError):
+    """A file was written to while it was being read."""
+
+
+def hash_file(path: Path) -> str:
+    """Read the whole file and return its digest."""
+    hasher = blake3(max_threads=blake3.AUTO if path.stat().st_size > BLOCK_BYTES else 1)
+    with path.open("rb", buffering=0) as file:
+        while block := file.read(BLOCK_BYTES):
+            hasher.update(block)
+    return hasher.hexdigest()
+
+
+def stamp(path: Path) -> str:
+    """The stat fields that any write changes."""
+    stat = path.stat()
+    return f"{stat.st_dev} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+
+
+def file_digest(path: Path) -> str:
+    """The digest of the file's bytes, remembered for as long as its stat fields stay the same."""
+    before, stat = stamp(path), path.stat()
+    note = user_folder() / "digests" / digest_of([platform.node(), stat.st_dev, stat.st_ino])[:32]
+    with contextlib.suppress(OSError, ValueError):
+        seen, digest = note.read_text().split("\n")
+        if seen == before and len(digest) == 64:
+            return digest
+    settled = time.time() - max(stat.st_mtime, stat.st_ctime) > SETTLE_SECONDS
+    digest = hash_file(path)
+    if stamp(path) != before:
+        raise ChangingFileError(f"{path} changed while it was being read. Run again when it is fully written.")
+    if settled:
+        with contextlib.suppress(OSError):  # a read-only or full home only costs a re-read
+            note.parent.mkdir(parents=True, exist_ok=True)
+            temporary = note.with_suffix(f".{os.getpid()}")
+            temporary.write_text(f"{before}\n{digest}")
+            temporary.replace(note)
+    return digest

@@ -1,0 +1,37 @@
+"""Keys: BLAKE3 of strict canonical JSON.
+
+Only values that mean the same on every machine and in every year may enter a key. Anything else is refused rather
+than stringified, since a path or a live object in a key gives false misses at best and stale hits at worst.
+"""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from blake3 import blake3
+
+
+def plain(value: object) -> Any:
+    """`value` as JSON data. Tuples become lists, and frozen dataclasses become objects with all their fields."""
+    if value is None or isinstance(value, bool | int | str):
+        return value
+    if isinstance(value, float) and math.isfinite(value):
+        return value
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, Mapping) and all(isinstance(name, str) for name in value):
+        return {name: plain(item) for name, item in value.items()}
+    if is_dataclass(value) and not isinstance(value, type):
+        return {field.name: plain(getattr(value, field.name)) for field in fields(value)}
+    raise TypeError(
+        f"{value!r} ({type(value).__name__}) cannot be part of a key, because it has no one form in JSON. "
+        "Pass an artifact, or finite numbers, strings, and lists, dicts or dataclasses of them."
+    )
+
+
+def digest_of(value: object) -> str:
+    """The digest of a JSON-like value, whatever the order of its mappings."""
+    text = json.dumps(plain(value), sort_keys=True, separators=(",", ":"))
+    return blake3(text.encode()).hexdigest()

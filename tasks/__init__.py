@@ -1,0 +1,1 @@
+"""The computations: reading, tokenizing, cutting windows, mixing and scoring."""

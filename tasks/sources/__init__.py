@@ -1,0 +1,1 @@
+"""The one reading layer: every command gets its documents from here."""

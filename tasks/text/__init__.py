@@ -1,0 +1,1 @@
+"""Text to token ids, exactly as one call of the tokenizer gives them."""

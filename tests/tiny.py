@@ -1,0 +1,59 @@
+"""Tiny tokenizers and models, built in process."""
+
+import random
+
+WORDS = "the a cat dog sat on mat and ran far to see big small red tree house river café naïve 東京 42 it's".split()
+
+
+def prose(words, seed=0):
+    """Seeded nonsense with sentences, lines and some multi-byte characters."""
+    rng = random.Random(seed)
+    return "".join(rng.choice(WORDS) + rng.choice([" "] * 10 + [". ", ", ", "\n"]) for _ in range(words)).strip()
+
+
+def make_tokenizer(*, adds_bos=False, bos="<s>", eos="</s>", size=320, seed=0):
+    """A byte-level BPE tokenizer with a ChatML template."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=["<s>", "</s>", "<|im_start|>", "<|im_end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator([prose(2000, seed)], trainer)
+    if adds_bos:
+        backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token=bos, eos_token=eos)
+    tokenizer.chat_template = (
+        ("{{ bos_token }}" if adds_bos else "")
+        + "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    return tokenizer
+
+
+def make_model(folder, *, seed=0, tokenizer=None, context=64, **config):
+    """Save a random two-layer Llama and its tokenizer in `folder`, and return the folder."""
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    tokenizer = tokenizer or make_tokenizer()
+    torch.manual_seed(seed)
+    shape = {
+        "vocab_size": len(tokenizer),
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": context,
+        "initializer_range": 0.2,
+    }
+    LlamaForCausalLM(LlamaConfig(**(shape | config))).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
