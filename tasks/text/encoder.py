@@ -1,0 +1,169 @@
+"""One tokenizer's ids, exactly as one call gives them, but fast and in bounded memory."""
+
+from __future__ import annotations
+
+import copy
+import string
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lossbook.store.errors import InputError
+from lossbook.store.keys import digest_of
+from lossbook.tasks.text.decoding import decode_stream
+from lossbook.tasks.text.encoded import Encoded
+from lossbook.tasks.text.pieces import PieceEncoder
+from lossbook.tasks.text.seams import ANCHOR, Seams
+from lossbook.tasks.text.sizes import sizes_from_search
+from lossbook.tasks.text.vocabulary import Vocabulary
+from lossbook.tasks.text.words import WordEncoder
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+__all__ = ["Encoded", "Encoder"]
+
+_PROBE = " It's a test  of 12345 cuts, in the\n\n\tcafe\u0301 of 東京，and so on. Да x = f(y) ;\r\nThe END of it \n"
+
+
+class Encoder:
+    """Works on a copy of `tokenizer`, so the original is never altered. Safe to use from several threads.
+
+    `prefix` and `suffix` are the default special tokens: `tokenizer(text).input_ids` is prefix + ids + suffix.
+    `cuttable` says that it is shown that chunks cut at `find_cut`'s places give the ids of one call.
+    """
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.tokenizer = tokenizer
+        self.size = len(tokenizer)
+        self.bos: int | None = tokenizer.bos_token_id
+        self.eos: int | None = tokenizer.eos_token_id
+        self._lock = threading.RLock()
+        self._own: Any = _private_copy(tokenizer)
+        self.prefix, self.suffix = self._default_specials()
+        self._backend = self._bare_backend()
+        self._vocabulary = Vocabulary(self._own, self._backend)
+        self._seams = self._proven_seams()
+        self.cuttable = self._seams is not None and all(self._seams.holds(c + " ") for c in string.ascii_letters)
+        self._routes: dict[bool, PieceEncoder | WordEncoder] = {}
+
+    def encode_documents(self, texts: Sequence[str], *, plain_specials: bool = False) -> list[Encoded]:
+        """Each text on its own, without prefix and suffix. `plain_specials` reads special tokens' spellings as text."""
+        return self._encode(texts, "", plain_specials)
+
+    def encode_stream(self, text: str, *, first: bool = True, plain_specials: bool = False) -> Encoded:
+        """A chunk of one long string, without prefix and suffix. All but the first begin at a `find_cut` place."""
+        if not (first or self.cuttable):
+            raise ValueError("This tokenizer is not cuttable, so its text must be encoded as one chunk.")
+        return self._encode([text], "" if first else ANCHOR, plain_specials)[0]
+
+    def token_texts(self) -> list[str]:
+        r"""Readable text for each id, with its leading space. Part of a character is shown as escapes such as \xe3."""
+        return [content.decode(errors="backslashreplace") for content in self._vocabulary.contents[: self.size]]
+
+    def vocabulary_digest(self) -> str:
+        """Equal for two tokenizers exactly when every id is the same token in both."""
+        return digest_of(self._vocabulary.tokens)
+
+    def decode(self, chunks: Iterable[NDArray[Any]]) -> Iterator[str]:
+        """The text of the chunks' ids, in parts. Special tokens are kept, and spaces are not cleaned up."""
+        return decode_stream(chunks, self._decode, self._vocabulary)
+
+    def _encode(self, texts: Sequence[str], anchor: str, plain_specials: bool) -> list[Encoded]:
+        byte_counts = [_count_bytes(text) for text in texts]
+        plain_specials = plain_specials or bool(getattr(self._own, "split_special_tokens", False))
+        if self._backend is None:
+            return [self._encode_slowly(text, plain_specials) for text in texts]
+        route = self._route(plain_specials)
+        if isinstance(route, WordEncoder):
+            results = route.encode(texts, anchor)
+        else:
+            tokens, counts = route.encode(texts, anchor)
+            results = [tokens[start:end] for start, end in pairwise([0, *np.cumsum(counts).tolist()])]
+        for result, byte_count in zip(results, byte_counts, strict=True):
+            result.sizes[-1:] += byte_count - int(result.sizes.sum())  # The bytes of pieces that gave no token.
+        return results
+
+    def _route(self, plain_specials: bool) -> PieceEncoder | WordEncoder:
+        with self._lock:
+            if plain_specials not in self._routes:
+                # The setting belongs to the Rust object, so each value of it needs an object of its own.
+                backend = self._backend
+                if backend.encode_special_tokens != plain_specials:
+                    backend = copy.deepcopy(backend)
+                    backend.encode_special_tokens = plain_specials
+                pieces = PieceEncoder(backend, self._vocabulary, self._seams)
+                seams = self._seams if self.cuttable else None
+                self._routes[plain_specials] = WordEncoder(pieces, seams) if seams else pieces
+            return self._routes[plain_specials]
+
+    def _encode_slowly(self, text: str, plain_specials: bool) -> Encoded:
+        ids = self._call(text, add_special_tokens=False, split_special_tokens=plain_specials)
+        contents = self._vocabulary.contents
+        sizes = sizes_from_search(text, [contents[id_] for id_ in ids])
+        return Encoded(np.array(ids, np.int32), np.array(sizes, np.int32))
+
+    def _call(self, text: str, **options: bool) -> list[int]:
+        with self._lock:
+            return list(self._own(text, verbose=False, **options)["input_ids"])
+
+    def _decode(self, ids: list[int]) -> str:
+        with self._lock:
+            return str(self._own.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    def _default_specials(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        bare = self._call(_PROBE, add_special_tokens=False)
+        whole = self._call(_PROBE)
+        for start in range(len(whole) - len(bare) + 1):
+            if whole[start : start + len(bare)] == bare:
+                return tuple(whole[:start]), tuple(whole[start + len(bare) :])
+        raise InputError(
+            "The tokenizer gives other ids for the same text from call to call, or when it adds special tokens. "
+            "If it samples (BPE dropout), switch that off in its tokenizer.json."
+        )
+
+    def _bare_backend(self) -> Any:
+        """The Rust tokenizer, set to add nothing; None if there is none, or if Python code changes what it gives."""
+        backend = getattr(self._own, "backend_tokenizer", None)
+        if backend is None or backend is getattr(self.tokenizer, "backend_tokenizer", None):
+            return None
+        expected = self._call(_PROBE, add_special_tokens=False)  # This also clears saved truncation and padding.
+        if backend.encode(_PROBE, add_special_tokens=False).ids != expected:
+            return None
+        backend.post_processor = None  # It would trim the spaces off the offsets.
+        return backend
+
+    def _proven_seams(self) -> Seams | None:
+        """The seams, if cutting a probe at every one of them bears the proof out."""
+        if self._backend is None:
+            return None
+        seams = Seams(self._backend)
+        ids = []
+        for anchor, piece in seams.pieces(_PROBE, "", 1):
+            anchor = ANCHOR if anchor and piece.startswith(" ") else anchor
+            ids += self._backend.encode(anchor + piece).ids[len(self._backend.encode(anchor)) :]
+        return seams if ids == self._backend.encode(_PROBE).ids else None
+
+
+def _private_copy(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """Calling a Rust tokenizer through transformers resets its truncation and padding; a Python one keeps no state."""
+    if getattr(tokenizer, "backend_tokenizer", None) is None:
+        return tokenizer
+    try:
+        return copy.deepcopy(tokenizer)
+    except Exception:  # A stage written in Python cannot be copied, and the Rust library raises bare Exception.
+        return tokenizer
+
+
+def _count_bytes(text: str) -> int:
+    try:
+        return len(text) if text.isascii() else len(text.encode())
+    except UnicodeEncodeError as error:
+        around = text[max(0, error.start - 20) : error.end + 20]
+        raise InputError(
+            f"The text {around!a} holds half of a surrogate pair, which is not Unicode. Remove or replace it."
+        ) from error

@@ -1,0 +1,49 @@
+"""How many bytes of a source text each of its tokens stands for."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+# How far ahead a token's text is looked for, past source text that the tokenizer dropped or rewrote.
+_REACH = 32
+
+
+def sizes_from_offsets(text: str, offsets: Sequence[tuple[int, int]], lengths: Sequence[int]) -> list[int]:
+    """From the tokens' character spans. `lengths`, their usual byte lengths, divide a character that several share."""
+    if not offsets:
+        return []
+    byte_at = range(len(text) + 1) if text.isascii() else [0, *accumulate(map(len, map(str.encode, text)))]
+    sizes = [0] * len(offsets)
+    end = byte_at[-1]
+    for index in range(len(offsets) - 1, 0, -1):
+        earlier_start, earlier_end = offsets[index - 1]
+        start = byte_at[earlier_end]
+        if earlier_end > offsets[index][0]:
+            start = min(start, max(end - lengths[index], byte_at[earlier_start]))
+        start = min(start, end)
+        sizes[index] = end - start
+        end = start
+    sizes[0] = end
+    return sizes
+
+
+def sizes_from_search(text: str, contents: Sequence[bytes]) -> list[int]:
+    """For tokenizers without offsets: find each token's bytes in the text. The next one found covers any not found."""
+    source = text.encode().lower()
+    sizes = []
+    done = 0
+    for content in contents:
+        wanted = content.lower()
+        if not source.startswith(wanted, done):
+            wanted = wanted.strip().removeprefix(b"##")
+        found = source.find(wanted, done, done + len(wanted) + _REACH)
+        if found < 0:  # An unknown token, or rewritten text: keep moving, so that later tokens stay within reach.
+            end = min(done + 1, len(source))
+            while end < len(source) and 0x80 <= source[end] < 0xC0:
+                end += 1
+        else:
+            end = found + len(wanted)
+        sizes.append(end - done)
+        done = end
+    if sizes:
+        sizes[-1] += len(source) - done
+    return sizes

@@ -1,0 +1,26 @@
+"""A Rust tokenizer's normalizers and pre-tokenizers, as flat lists of their settings."""
+
+import json
+from typing import Any
+
+from tokenizers import Tokenizer
+
+Stage = dict[str, Any]
+
+
+def stages_of(component: Any) -> list[Stage]:
+    """The steps of a normalizer, pre-tokenizer or decoder, in order."""
+    return [] if component is None else _flatten(json.loads(component.__getstate__()))
+
+
+def normalizer_of(stage: Stage) -> Any:
+    """One normalizer step that can be run alone."""
+    model = {"type": "BPE", "vocab": {}, "merges": []}
+    return Tokenizer.from_str(json.dumps({"normalizer": stage, "model": model})).normalizer
+
+
+def _flatten(stage: Stage) -> list[Stage]:
+    if stage["type"] != "Sequence":
+        return [stage]
+    children = next(value for value in stage.values() if isinstance(value, list))
+    return [step for child in children for step in _flatten(child)]
