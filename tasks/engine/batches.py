@@ -1,0 +1,91 @@
+"""Group windows into batches by token budget, and lay each batch out as the arrays that the model reads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lossbook.tasks.engine.windows import Window
+
+PADDING_SHARE = 0.04
+FREE_PADDING = 32  # Tokens. Another forward pass costs more than these do.
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The lengths at which a model changes its behaviour, which no short probe can reveal."""
+
+    rope_switches: tuple[int, ...] = ()
+    """Past each of these, rotary frequencies follow the longest input in the batch."""
+    dynamic_rope: int | None = None
+    """Past this, every length has its own frequencies."""
+    local_attention: int | None = None
+    """Past this, some layers no longer see the whole window."""
+
+    @staticmethod
+    def of(config: Any) -> "Limits":
+        config = config.get_text_config() if hasattr(config, "get_text_config") else config
+        rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+        ropes = [rope, *(value for value in rope.values() if isinstance(value, dict))]
+        switches = [settings.get("original_max_position_embeddings") for settings in ropes]
+        switches.append(getattr(config, "original_max_position_embeddings", None))
+        dynamic = any("dynamic" in str(settings.get("rope_type", settings.get("type"))) for settings in ropes)
+        spans = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size", "window_size")]
+        return Limits(
+            tuple(sorted({switch for switch in switches if switch})),
+            getattr(config, "max_position_embeddings", 1) if dynamic else None,
+            min((span for span in spans if isinstance(span, int) and span > 0), default=None),
+        )
+
+    def regime(self, length: int) -> tuple[int, int, bool]:
+        """Windows may share a batch when this is equal."""
+        own_frequencies = length if self.dynamic_rope and length >= self.dynamic_rope else 0
+        return own_frequencies, sum(length > switch for switch in self.rope_switches), self.is_local(length)
+
+    def is_local(self, length: int) -> bool:
+        return self.local_attention is not None and length > self.local_attention
+
+
+def plan(lengths: Sequence[int], budget: int, limits: Limits, *, packing: bool = False) -> list[list[int]]:
+    """Indices of the windows in each batch, longest first. A window over the budget is a batch of its own."""
+    batches: list[list[int]] = []
+    real = 0
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        length = lengths[index]
+        if batches:
+            longest = lengths[batches[-1][0]]
+            size = real + length if packing and not limits.is_local(longest) else longest * (len(batches[-1]) + 1)
+            tight = size - real - length <= max(FREE_PADDING, PADDING_SHARE * size)
+            if size <= budget and tight and limits.regime(length) == limits.regime(longest):
+                batches[-1].append(index)
+                real += length
+                continue
+        batches.append([index])
+        real = length
+    return batches
+
+
+@dataclass(frozen=True)
+class Batch:
+    ids: NDArray[np.int64]
+    """A row for each window, or one row for all when packed."""
+    lengths: tuple[int, ...]
+    picks: NDArray[np.int64]
+    """The positions, in the flattened ids, whose output predicts a scored token."""
+    targets: NDArray[np.int64]
+    packed: bool
+
+    @staticmethod
+    def of(windows: Sequence[Window], *, packed: bool = False) -> "Batch":
+        """Padding goes on the right, where a causal model cannot see it, so there is no attention mask."""
+        lengths = tuple(window.fed for window in windows)
+        starts = np.cumsum([0, *(lengths if packed else [max(lengths)] * len(lengths))])
+        ids = np.zeros(starts[-1], dtype=np.int64)
+        picks = []
+        for window, start, length in zip(windows, starts, lengths, strict=False):
+            ids[start : start + length] = window.ids[:length]
+            picks.append(start + np.flatnonzero(window.scored[1:]))
+        targets = np.concatenate([window.ids[window.scored] for window in windows]).astype(np.int64)
+        return Batch(ids.reshape(1 if packed else len(windows), -1), lengths, np.concatenate(picks), targets, packed)

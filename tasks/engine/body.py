@@ -1,0 +1,101 @@
+"""Run any causal language model as far as its output head, or through it.
+
+The model's own `forward` does the work and is stopped by a hook as it calls the head. So projections, adapters and
+the user's hooks all apply, and no architecture needs code here.
+"""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+
+from lossbook.tasks.engine.batches import Batch, Limits
+from lossbook.tasks.engine.devices import upload
+
+
+class _ReachedHead(BaseException):
+    """Not an Exception, so that no handler in a model's code swallows it."""
+
+
+class Body:
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.limits = Limits.of(getattr(model, "config", None))
+        self.output: torch.nn.Module | None = _part(model, "get_output_embeddings")
+        embedding = _part(model, "get_input_embeddings")
+        self.device = _device(embedding or model)
+        self.embeddings: int | None = getattr(embedding, "num_embeddings", None)
+        accepted = inspect.signature(model.forward).parameters
+        open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+        self._options = {"use_cache": False} if open_ended or "use_cache" in accepted else {}
+
+    def hidden(self, batch: Batch) -> torch.Tensor:
+        """What the head would read at the scored positions: `[scored, width]`."""
+        assert self.output is not None
+        seen: list[torch.Tensor] = []
+
+        def stop(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+            seen.append(inputs[0])
+            raise _ReachedHead
+
+        self._reset_rope(batch)
+        with self.output.register_forward_pre_hook(stop), suppress(_ReachedHead):
+            self._forward(batch)
+        return _pick(seen.pop(), batch)
+
+    def logits(self, batch: Batch) -> torch.Tensor:
+        """The model's own logits at the scored positions: `[scored, ids]`."""
+        self._reset_rope(batch)
+        return _pick(self._forward(batch), batch)
+
+    def _forward(self, batch: Batch) -> torch.Tensor:
+        return self._call(upload(batch.ids, self.device))
+
+    def _call(self, ids: torch.Tensor, **options: Any) -> torch.Tensor:
+        with torch.no_grad(), _evaluating(self.model):
+            output = self.model(ids, **self._options, **options)
+        logits: torch.Tensor = output if isinstance(output, torch.Tensor) else getattr(output, "logits", None)
+        return output[0] if logits is None else logits
+
+    def _reset_rope(self, batch: Batch) -> None:
+        """Dynamic RoPE keeps the frequencies of the longest input so far, until it sees a short one."""
+        if self.limits.dynamic_rope and max(batch.lengths) >= self.limits.dynamic_rope:
+            self._call(torch.zeros((1, 1), dtype=torch.int64, device=self.device))
+
+
+def _pick(outputs: torch.Tensor, batch: Batch) -> torch.Tensor:
+    if outputs.shape[:-1] != batch.ids.shape:
+        raise ValueError(f"it gave outputs of shape {tuple(outputs.shape)} for ids of shape {batch.ids.shape}")
+    flat = outputs.flatten(0, 1)
+    first, last = int(batch.picks[0]), int(batch.picks[-1])
+    if last - first + 1 == len(batch.picks):
+        return flat[first : last + 1]
+    return flat.index_select(0, upload(batch.picks, flat.device))
+
+
+@contextmanager
+def _evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """Module by module, because a model in training may hold some of its parts in evaluation mode."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def _part(model: Any, getter: str) -> torch.nn.Module | None:
+    with suppress(AttributeError, NotImplementedError):
+        part: torch.nn.Module | None = getattr(model, getter)()
+        return part
+    return None
+
+
+def _device(module: torch.nn.Module) -> torch.device:
+    """Offloaded weights are on the meta device until accelerate's hook fetches them; it moves the inputs too."""
+    devices = (parameter.device for parameter in module.parameters())
+    return next((device for device in devices if device.type != "meta"), torch.device("cpu"))

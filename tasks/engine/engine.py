@@ -1,0 +1,154 @@
+"""The one scoring engine. Every protocol is a stream of windows, and every model is run the same way."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from lossbook.store.errors import InputError
+from lossbook.tasks.engine import softmax
+from lossbook.tasks.engine.batches import Batch
+from lossbook.tasks.engine.body import Body
+from lossbook.tasks.engine.devices import upload
+from lossbook.tasks.engine.head import Head, Logits
+from lossbook.tasks.engine.proof import Proof
+from lossbook.tasks.engine.quiet import quiet
+from lossbook.tasks.engine.schedule import Job, Run, Schedule
+from lossbook.tasks.engine.windows import Losses, NonFiniteLossError, Window
+
+
+class Engine:
+    """Scores windows as the model's own forward pass would, by the fastest path that proves equal to it.
+
+    An `owned` model may be changed for speed, and is of use only to this engine afterwards. Any other is left as found.
+    """
+
+    def __init__(
+        self, model: torch.nn.Module, *, name: str, batch_tokens: int | None = None, owned: bool = True
+    ) -> None:
+        if batch_tokens is not None and batch_tokens < 1:
+            raise InputError(f"--batch-tokens is {batch_tokens}. Pass a positive number, or leave it out.")
+        self.name = name
+        self._body = body = Body(model)
+        parameters = sum(parameter.numel() for parameter in model.parameters())
+        with quiet():
+            proof = Proof(body, name)
+            if proof.sees_ahead(0.25 if getattr(model, "is_quantized", False) else None):
+                raise InputError(
+                    f"{name} is not a causal language model: its predictions change with the tokens that follow. "
+                    "Choose a model that predicts the next token."
+                )
+            self.head: Head | None = proof.find_head()
+            independent = proof.holds(lambda batch: self._logits(batch).tile(slice(None), slice(None)))
+        self._ids = proof.logits.shape[1]
+        self._dtype = str(proof.dtype).removeprefix("torch.")
+        budget = (batch_tokens or 2048) if independent else 1
+        self._schedule = Schedule(name, budget, body.limits, False, body.device.type == "cuda")
+        self.details: dict[str, str | int | bool] = {
+            "device": str(body.device),
+            "dtype": self._dtype,
+            "attention": str(getattr(getattr(model, "config", None), "_attn_implementation", None)),
+            "head": "tiled" if self.head else "own logits",
+            "torch": str(torch.__version__),
+            "batch_tokens": budget,
+            "parameters": parameters,
+        }
+
+    def score(
+        self, windows: Iterable[Window], *, vocabulary: int | None = None, keep_hidden: bool = False
+    ) -> Iterator[Losses]:
+        """Losses for each window, lazily and in order. `vocabulary` takes the softmax over the first ids only.
+
+        Hidden states are kept only where there is a `head` to read them.
+        """
+
+        def run(jobs: Sequence[Job]) -> tuple[torch.Tensor, torch.Tensor | None]:
+            batch = self._batch(jobs)
+            if self.head is None:
+                logits = self._logits(batch)
+                return softmax.losses(logits, upload(batch.targets, logits.device), vocabulary), None
+            hidden = self._body.hidden(batch).to(self.head.weight.device)
+            rows = softmax.losses(self.head.logits(hidden), upload(batch.targets, hidden.device), vocabulary)
+            return rows, hidden if keep_hidden else None
+
+        return self._results(map(Job, windows), run, vocabulary)
+
+    def compare(
+        self,
+        pairs: Iterable[tuple[Window, torch.Tensor]],
+        reference: Head,
+        *,
+        shared: int,
+        vocabulary: int | None = None,
+    ) -> Iterator[Losses]:
+        """Score each window, and compare with the reference's hidden states there, over the first `shared` ids."""
+
+        def run(jobs: Sequence[Job]) -> tuple[torch.Tensor, None]:
+            states = torch.cat([job.reference for job in jobs if job.reference is not None])
+            theirs = reference.logits(upload(states, reference.weight.device))
+            return self._divergence(self._batch(jobs), theirs, shared, vocabulary), None
+
+        def job(window: Window, hidden: torch.Tensor) -> Job:
+            if hidden.shape != (window.scored.sum(), reference.weight.shape[1]):
+                raise ValueError(f"hidden states of shape {tuple(hidden.shape)} do not fit their window and head")
+            return Job(window, hidden)
+
+        limit = min(len(reference.weight), vocabulary or self._ids)
+        return self._results((job(*pair) for pair in pairs), run, limit)
+
+    def compare_live(
+        self, windows: Iterable[Window], reference: Engine, *, shared: int, vocabulary: int | None = None
+    ) -> Iterator[Losses]:
+        """`compare` for a reference that has no `head`, so that both models have to run."""
+
+        def run(jobs: Sequence[Job]) -> tuple[torch.Tensor, None]:
+            reference._check(jobs[0].window, vocabulary)
+            theirs = reference._logits(reference._batch(jobs))
+            return self._divergence(self._batch(jobs), theirs, shared, vocabulary), None
+
+        # One window at a time suits both models, whatever each allows, and holds the fewest logits.
+        return self._results(map(Job, windows), run, vocabulary, replace(self._schedule, budget=1))
+
+    def _batch(self, jobs: Sequence[Job]) -> Batch:
+        return Batch.of([job.window for job in jobs])
+
+    def _logits(self, batch: Batch) -> Logits:
+        if self.head is None:
+            return Logits.of(self._body.logits(batch))
+        return self.head.logits(self._body.hidden(batch).to(self.head.weight.device))
+
+    def _divergence(self, batch: Batch, theirs: Logits, shared: int, vocabulary: int | None) -> torch.Tensor:
+        ours = self._logits(batch)
+        return softmax.divergence(ours, theirs, upload(batch.targets, ours.device), shared, vocabulary)
+
+    def _results(
+        self, jobs: Iterable[Job], run: Run, vocabulary: int | None, schedule: Schedule | None = None
+    ) -> Iterator[Losses]:
+        def checked() -> Iterator[Job]:
+            for job in jobs:
+                self._check(job.window, vocabulary)
+                yield job
+
+        for index, losses in enumerate((schedule or self._schedule).results(checked(), run)):
+            if not all(np.isfinite(row).all() for row in (losses.nll, losses.entropy, losses.kl) if row is not None):
+                remedy = "Pass --dtype bfloat16 or float32" if self._dtype == "float16" else "Check its weights for NaN"
+                raise NonFiniteLossError(
+                    f"{self.name} gave a loss that is not finite in {self._dtype}. {remedy}.", index
+                )
+            yield losses
+
+    def _check(self, window: Window, vocabulary: int | None) -> None:
+        """On the host, because on a GPU an id out of range ends the process's use of the device."""
+        ids, scored = window.ids, window.scored
+        if ids.shape != scored.shape or scored.dtype != np.bool_ or not scored.any() or scored[0]:
+            raise ValueError("a window needs one flag for each id, with the first False and at least one True")
+        predicted = min(self._ids, vocabulary or self._ids)
+        for used, size in ((ids[: window.fed], self._body.embeddings), (ids[scored], predicted)):
+            if size is not None and not 0 <= used.min() <= used.max() < size:
+                raise InputError(
+                    f"{self.name} has {size:,} token ids, but the data has id "
+                    f"{used.min() if used.min() < 0 else used.max()}. Tokenize it with this model's tokenizer."
+                )

@@ -1,0 +1,75 @@
+"""Keep a head in one small file, so that a cached reference is compared without loading its model."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+
+from lossbook.store.errors import InputError
+from lossbook.tasks.engine.checkpoint import Checkpoint
+from lossbook.tasks.engine.devices import require_device
+from lossbook.tasks.engine.head import Head
+
+ROWS_AT_ONCE = 4096
+
+
+def save_head(head: Head, checkpoint: Checkpoint | None, path: Path) -> None:
+    """Write the same bytes for the same head. A weight that the checkpoint already holds is stored by name only."""
+    name = _name_in(checkpoint, head.weight)
+    tensors = {"weight": None if name else head.weight, "bias": head.bias}
+    dtype = str(head.weight.dtype).removeprefix("torch.")
+    settings = {"cap": head.cap, "dtype": dtype, "scale": head.scale, "weight": name}
+    stored = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items() if tensor is not None}
+    # One metadata key, because safetensors writes several in a varying order.
+    path.write_bytes(save(stored, metadata={"head": json.dumps(settings)}))
+
+
+def load_head(path: Path, checkpoint: Checkpoint | None, *, device: str) -> Head:
+    target = require_device(device)
+    try:
+        with safe_open(path, "pt") as file:
+            settings = json.loads(file.metadata()["head"])
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (not a mapping)
+        if settings["weight"]:
+            tensors["weight"] = _read(checkpoint, settings["weight"])
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"The reference's output head cannot be read: {error}. Run again with --force.") from error
+    tensors = {key: tensor.to(target, getattr(torch, settings["dtype"])) for key, tensor in tensors.items()}
+    return Head(tensors["weight"], tensors.get("bias"), settings["scale"], settings["cap"])
+
+
+def _tensors(checkpoint: Checkpoint | None) -> Iterator[tuple[str, Any]]:
+    """The name of each tensor in the files that transformers loads, with its open file."""
+    if checkpoint is None or checkpoint.gguf_file:
+        return
+    folder = Path(checkpoint.folder)
+    paths, index = [folder / "model.safetensors"], folder / "model.safetensors.index.json"
+    if not paths[0].exists():
+        shards = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ()
+        paths = [folder / shard for shard in sorted(set(shards))]
+    for path in paths:
+        with safe_open(path, "pt") as file:
+            yield from ((name, file) for name in sorted(file.keys()))
+
+
+def _name_in(checkpoint: Checkpoint | None, weight: torch.Tensor) -> str | None:
+    pieces = [slice(start, min(start + ROWS_AT_ONCE, len(weight))) for start in range(0, len(weight), ROWS_AT_ONCE)]
+    for name, file in _tensors(checkpoint):
+        stored = file.get_slice(name)
+        if stored.get_shape() == list(weight.shape) and all(
+            torch.equal(stored[rows].to(weight.dtype), weight[rows].cpu()) for rows in pieces
+        ):
+            return name
+    return None
+
+
+def _read(checkpoint: Checkpoint | None, wanted: str) -> torch.Tensor:
+    for name, file in _tensors(checkpoint):
+        if name == wanted:
+            tensor: torch.Tensor = file.get_tensor(name)
+            return tensor
+    raise InputError(f"The reference's checkpoint no longer has the tensor {wanted}. Run again with --force.")

@@ -1,0 +1,43 @@
+"""Float32 matrix products on a CPU. torch's default library can be half as fast as oneDNN, which it also ships."""
+
+import functools
+import time
+from collections.abc import Callable
+
+import torch
+
+
+def onednn(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """`x @ weight.T + bias`. The weight may be plain or come from `pack`."""
+    product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return product
+
+
+def pack(weight: torch.Tensor, rows: int = 1024) -> torch.Tensor:
+    """The weight in oneDNN's blocked layout, which saves rearranging it in every product."""
+    packed: torch.Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+    return packed
+
+
+def suits_onednn(weight: torch.Tensor) -> bool:
+    return weight.device.type == "cpu" and weight.dtype == torch.float32 and onednn_is_faster()
+
+
+@functools.cache
+def onednn_is_faster() -> bool:
+    """Timed once in a process, in about 20 ms. The margin keeps the choice steady where the two are level."""
+    x = torch.arange(384 * 384, dtype=torch.float32, device="cpu").sin().view(384, 384)
+    try:
+        # Some builds compute float32 products in bfloat16 when an environment variable says so.
+        if not torch.allclose(onednn(x, pack(x)), x @ x.T, atol=2e-3):
+            return False
+    except (AttributeError, RuntimeError):  # A build without oneDNN.
+        return False
+    times = [(_seconds(lambda: onednn(x, x)), _seconds(lambda: x @ x.T)) for _ in range(8)]
+    return 1.2 * min(ours for ours, _ in times) < min(default for _, default in times)
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start

@@ -1,0 +1,120 @@
+"""Prove each shortcut against the model's own forward pass, on a few short windows, before relying on it."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import numpy as np
+import torch
+
+from lossbook.store.errors import InputError
+from lossbook.tasks.engine.batches import Batch
+from lossbook.tasks.engine.body import Body
+from lossbook.tasks.engine.devices import is_out_of_memory
+from lossbook.tasks.engine.head import Head
+from lossbook.tasks.engine.windows import Window
+
+LENGTH = 8
+SHARED = 4  # The first two windows start with this many equal ids.
+
+# The error allowed, as a share of the values' spread. Rounding stays well below it, and a wrong formula far above.
+TOLERANCES = {torch.float64: 2e-4, torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+
+
+class Proof:
+    """The untouched model's answers, and checks against them."""
+
+    def __init__(self, body: Body, name: str) -> None:
+        self.body = body
+        # Low ids, because they exist in every vocabulary.
+        ids = np.random.default_rng(0).integers(0, min(body.embeddings or 2, 1000), (2, LENGTH + 1))
+        ids[1, :SHARED] = ids[0, :SHARED]
+        ids[1, SHARED] = (ids[0, SHARED] + 1) % (body.embeddings or 2)
+        self.windows = [Window(row, np.arange(LENGTH + 1) > 0) for row in ids]
+        self._heard: list[torch.Tensor] = []
+        try:
+            with ExitStack() as hooks:
+                if body.output is not None:
+                    hooks.enter_context(body.output.register_forward_pre_hook(lambda _, x: self._heard.extend(x[:1])))
+                self.logits = body.logits(Batch.of(self.windows))
+        except Exception as error:
+            raise InputError(
+                f"{name} failed on a short test input ({type(error).__name__}: {error}). "
+                "Check that it is a causal language model that runs on this device in this dtype."
+            ) from error
+        floats = (parameter.dtype for parameter in body.model.parameters() if parameter.dtype in TOLERANCES)
+        self.dtype = max(floats, key=TOLERANCES.__getitem__, default=self.logits.dtype)
+        self.tolerance = TOLERANCES.get(self.dtype, TOLERANCES[torch.bfloat16])
+
+    def agrees(self, ours: torch.Tensor, theirs: torch.Tensor, tolerance: float | None = None) -> bool:
+        if ours.shape != theirs.shape:
+            return False
+        ours, theirs = ours.to(theirs.device).float(), theirs.float()
+        # A softmax ignores an offset, so a large one (Pythia's is 1,000) must not loosen the test.
+        spread = (theirs - theirs.mean(-1, keepdim=True)).norm()
+        rounding = 4 * torch.finfo(self.dtype).eps * theirs.norm()
+        return bool((ours - theirs).norm() <= (tolerance or self.tolerance) * spread + rounding)
+
+    def sees_ahead(self, tolerance: float | None = None) -> bool:
+        first, second = (self.logits[start : start + SHARED].nan_to_num(0, 0, 0) for start in (0, LENGTH))
+        return not self.agrees(first, second, tolerance)
+
+    def holds(self, run: Callable[[Batch], torch.Tensor], *, packed: bool = False) -> bool:
+        """Whether `run` gives the model's logits when the windows have unlike lengths and company."""
+        short = Window(self.windows[0].ids[:4], self.windows[0].scored[:4])
+        batch = Batch.of([short, self.windows[1]], packed=packed)
+        expected = torch.cat([self.logits[:3], self.logits[LENGTH:]]).nan_to_num(0, 0, 0)
+        return _succeeds(lambda: self.agrees(run(batch).nan_to_num(0, 0, 0), expected))
+
+    def find_head(self) -> Head | None:
+        """The head, if the model's logits are a linear map of what it reads, perhaps scaled and capped."""
+        found: list[Head] = []
+        return found[0] if _succeeds(lambda: self._check_head(found)) else None
+
+    def _check_head(self, found: list[Head]) -> bool:
+        output = self.body.output
+        # A hook may do anything on some other input, so no probe can vouch for it.
+        if not isinstance(output, torch.nn.Linear) or output._forward_hooks or self.body.model._forward_hooks:
+            return False
+        weight, bias = _tensor(output, "weight"), _tensor(output, "bias")
+        if weight is None or weight.dtype not in TOLERANCES or len(self._heard) != 1:
+            return False
+        head = self._measure(output, weight, bias)
+        if head is None:
+            return False
+        found.append(head)
+        hidden = self._heard[0].flatten(0, 1).to(weight.device)
+        ours = head.logits(hidden).tile(slice(None), slice(None))
+        # Stricter than elsewhere, since both sides read the same hidden states: a quantized input must not pass.
+        return self.agrees(ours, self.logits, TOLERANCES[torch.float32])
+
+    def _measure(self, output: torch.nn.Module, weight: torch.Tensor, bias: torch.Tensor | None) -> Head | None:
+        """Replace the head's output by values from tiny to huge, and read scale and cap off what the model returns."""
+        sizes = torch.tensor(
+            [2.0**-20, 2.0**30, *(sign * 2.0**power for power in range(LENGTH + 3) for sign in (1, -1))]
+        )
+        ramp = sizes[torch.arange(len(weight)) % len(sizes)]
+        window = Window(self.windows[0].ids[:3], self.windows[0].scored[:3])
+        with output.register_forward_hook(lambda _, __, out: ramp.to(out.device).expand(out.shape).clone()):
+            answer = self.body.logits(Batch.of([window])).float().cpu()
+        scale, ceiling = float(answer[0, 0] / ramp[0]), float(answer[0, 1])
+        head = Head(weight, bias, scale, ceiling if ceiling < scale * float(ramp[1]) / 2 else None)
+        return head if torch.allclose(head.finish(ramp).expand(answer.shape), answer, rtol=1e-5, atol=0) else None
+
+
+def _tensor(module: torch.nn.Module, name: str) -> torch.Tensor | None:
+    tensor: torch.Tensor | None = getattr(module, name, None)
+    if tensor is not None and tensor.is_meta:  # Offloaded by accelerate.
+        hook = getattr(module, "_hf_hook")  # noqa: B009 (torch types unknown attributes as tensors)
+        tensor = hook.weights_map[name].to(hook.execution_device, tensor.dtype)
+    return None if tensor is None else tensor.detach()
+
+
+def _succeeds(check: Callable[[], bool]) -> bool:
+    """A shortcut that makes a model's code fail, in whatever way, is one that this model cannot take."""
+    try:
+        with torch.no_grad():
+            return check()
+    except Exception as error:
+        if isinstance(error, RuntimeError) and is_out_of_memory(error):
+            torch.cuda.empty_cache()
+        return False
