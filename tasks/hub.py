@@ -1,0 +1,219 @@
+"""The Hugging Face Hub: a name becomes a commit, and the commit's files land in the Hub's usual cache.
+
+Everything is fetched by commit, so a push in the middle of a run cannot mix two revisions. Messages are our own and
+never quote the library's, which can hold URLs, headers and so credentials. huggingface_hub takes 0.3 s to import,
+so it is imported only where a Hub name is used.
+"""
+
+import contextlib
+import errno
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+from urllib.parse import quote
+
+from lossbook.store.errors import InputError, LossbookError, PassingError
+from lossbook.tasks.models.memory import recall, remember
+
+T = TypeVar("T")
+Kind = Literal["model", "dataset"]
+
+WAITS = (0.5, 2.0, 6.0)  # seconds before each further try
+REQUEST_SECONDS = 10
+COMMIT = re.compile(r"[0-9a-f]{40}")
+NAME = re.compile(r"(?!.*(?:--|\.\.))(?:\w[\w.-]{0,95}/)?\w(?:[\w.-]{0,94}\w)?", re.ASCII)
+LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
+# By name, because huggingface_hub 1 raises httpx's classes and 2 raises httpx2's.
+NO_NETWORK = {"ConnectError", "ConnectTimeout", "ProxyError"}
+DROPPED = {"TransportError", "DecodingError", "XetDownloadError", "ConnectionError", "TimeoutError"}
+
+
+class UnreachableError(PassingError):
+    """No connection to the Hub could be made at all."""
+
+
+class OfflineError(InputError):
+    """The user has turned the network off, and something is needed that is not on this machine."""
+
+
+class NotOnHubError(InputError):
+    """The Hub has no such repository, or none that this user may see."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Repo:
+    """A repository at one commit."""
+
+    kind: Kind
+    name: str
+    revision: str  # as asked for
+    commit: str
+    files: tuple[str, ...]
+    online: bool = True
+
+    @property
+    def folder(self) -> Path:
+        return _cache_folder(self.kind, self.name) / "snapshots" / self.commit
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        if self.online:
+            return ()
+        cause = "HF_HUB_OFFLINE is set" if _settings().HF_HUB_OFFLINE else "The Hub could not be reached"
+        return (f"{cause}; using the snapshot of {self.name} at commit {self.commit[:12]}.",)
+
+
+@contextlib.contextmanager
+def open_repo(kind: Kind, name: str, revision: str | None) -> Iterator[Repo]:
+    """The repository as it is now, for one request; without a network, as it was last used.
+
+    A commit becomes the last used only when the block succeeds, so a broken download leaves the older one in place.
+    """
+    revision = revision or "main"
+    last = _last_used(kind, name, revision)
+    if last and last.online and last.commit == revision:
+        yield last
+        return
+    try:
+        # With a snapshot to fall back on, a machine without a network should not sit through the waits.
+        repo = asking(kind, name, lambda: _look_up(kind, name, revision), wait_for_network=last is None)
+    except (UnreachableError, OfflineError):
+        if last is None:
+            raise
+        repo = replace(last, online=False)
+    yield repo
+    if repo.online and repo != last:
+        for known_as in {revision, repo.commit}:
+            remember(_memory(kind, name, known_as), {"commit": repo.commit, "files": repo.files})
+
+
+def download(repo: Repo, file: str) -> Path:
+    """The file's place in the snapshot, fetched if it is not there yet."""
+    path = repo.folder / file
+    if path.is_file():
+        return path
+    if not repo.online:
+        raise not_here(repo, file)
+    from huggingface_hub import hf_hub_download
+
+    def fetch() -> str:
+        return hf_hub_download(repo.name, file, repo_type=repo.kind, revision=repo.commit, library_name="lossbook")
+
+    asking(repo.kind, repo.name, fetch)
+    return path
+
+
+def not_here(repo: Repo, what: str) -> LossbookError:
+    """The error for needing more of a repository than its snapshot has, without a network."""
+    missing = f"{what} of {repo.name} is not on this machine"
+    if _settings().HF_HUB_OFFLINE:
+        return OfflineError(f"HF_HUB_OFFLINE is set, and {missing}. Unset it to fetch it.")
+    return UnreachableError(f"The Hub could not be reached, and {missing}. Check the network and HF_ENDPOINT.")
+
+
+def asking(kind: Kind, name: str, request: Callable[[], T], *, wait_for_network: bool = True) -> T:
+    """The result of `request`, tried again after passing faults, with the Hub's errors turned into ours."""
+    _settings()
+    waits = iter(WAITS)
+    while True:
+        try:
+            return request()
+        except LossbookError:
+            raise
+        except Exception as error:
+            ours = explain(error, kind, name)
+            if ours is None:
+                raise
+        hopeless = isinstance(ours, UnreachableError) and not wait_for_network
+        if not isinstance(ours, PassingError) or hopeless or (wait := next(waits, None)) is None:
+            raise ours
+        time.sleep(wait)
+
+
+def explain(error: BaseException, kind: Kind, name: str) -> LossbookError | None:
+    """Our error for one that came from the Hub, however deeply a library wrapped it; None for any other."""
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    classes = {parent.__name__ for link in chain for parent in type(link).__mro__}
+    statuses = [getattr(getattr(link, "response", None), "status_code", 0) for link in chain]
+    status = next((status for status in statuses if status >= 400), None)
+    what = f"the {kind} {name}"
+    if any(isinstance(link, OSError) and link.errno in (errno.ENOSPC, errno.EDQUOT) for link in chain):
+        return LossbookError(
+            f"The disk is full while fetching {what}. Free some space, or set HF_HOME to another disk."
+        )
+    if "OfflineModeIsEnabled" in classes:
+        return OfflineError(f"HF_HUB_OFFLINE is set, and {what} is not wholly on this machine. Unset it to fetch it.")
+    if "GatedRepoError" in classes:
+        return InputError(f"Access to {what} is gated. Accept its terms on its Hub page, then {LOG_IN}.")
+    if "RevisionNotFoundError" in classes:
+        return InputError(f"The Hub has {what}, but not at that revision. Check the branch, tag or commit after `@`.")
+    if status and (status >= 500 or status in (408, 429)):
+        return PassingError(f"The Hub answered with status {status} for {what}. Try again in a while.")
+    if status:
+        return NotOnHubError(
+            f"The Hub does not offer {what} (status {status}). Check its name and revision; if it is private, {LOG_IN}."
+        )
+    if classes & NO_NETWORK:
+        return UnreachableError(f"The Hub could not be reached for {what}. Check the network and HF_ENDPOINT.")
+    if classes & DROPPED or "Consistency check failed" in str(error):
+        return PassingError(f"The connection to the Hub broke while fetching {what}. Try again in a while.")
+    if "LocalEntryNotFoundError" in classes:
+        return UnreachableError(f"What answered for {what} is not the Hub. Check the network and HF_ENDPOINT.")
+    return None
+
+
+def _settings() -> Any:
+    from huggingface_hub import constants
+
+    constants.HF_HUB_DISABLE_TELEMETRY = True
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # for the native downloader, and for child processes
+    return constants
+
+
+def _look_up(kind: Kind, name: str, revision: str) -> Repo:
+    # HfApi.repo_info makes this same request, but takes 0.15 s more to import on every cached run.
+    from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status  # type: ignore[attr-defined]
+
+    response = get_session().get(
+        f"{_settings().ENDPOINT}/api/{kind}s/{name}/revision/{quote(revision, safe='')}",
+        params={"expand": ["sha", "siblings"] if kind == "model" else ["sha"]},  # datasets can have 100,000 files
+        headers=build_hf_headers(library_name="lossbook"),
+        timeout=REQUEST_SECONDS,
+    )
+    hf_raise_for_status(response)
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        answer = response.json()
+        if COMMIT.fullmatch(answer["sha"]):
+            files = tuple(sorted(file["rfilename"] for file in answer["siblings"])) if kind == "model" else ()
+            return Repo(kind=kind, name=name, revision=revision, commit=answer["sha"], files=files)
+    raise UnreachableError(f"What answered for the {kind} {name} is not the Hub. Check the network and HF_ENDPOINT.")
+
+
+def _cache_folder(kind: Kind, name: str) -> Path:
+    return Path(_settings().HF_HUB_CACHE).expanduser().resolve() / "--".join([f"{kind}s", *name.split("/")])
+
+
+def _memory(kind: Kind, name: str, revision: str) -> list[str]:
+    return ["hub", str(_cache_folder(kind, name)), revision]
+
+
+def _last_used(kind: Kind, name: str, revision: str) -> Repo | None:
+    """What lossbook last used; else what another program left in the Hub's cache, whose list of files may be short."""
+    if known := recall(_memory(kind, name, revision)):
+        return Repo(kind=kind, name=name, revision=revision, commit=known["commit"], files=tuple(known["files"]))
+    cache = _cache_folder(kind, name)
+    try:
+        commit = revision if COMMIT.fullmatch(revision) else (cache / "refs" / revision).read_text().strip()
+    except (OSError, ValueError):
+        return None
+    snapshot = cache / "snapshots" / commit
+    if not COMMIT.fullmatch(commit) or not snapshot.is_dir():
+        return None
+    files = tuple(sorted(path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()))
+    return Repo(kind=kind, name=name, revision=revision, commit=commit, files=files, online=False)

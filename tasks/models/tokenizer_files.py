@@ -1,0 +1,81 @@
+"""A tokenizer's files, and a digest of all that `AutoTokenizer` makes of them."""
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from lossbook.store.artifacts import Artifact
+from lossbook.store.keys import digest_of
+from lossbook.tasks.models.architectures import is_built_in
+from lossbook.tasks.models.gguf_header import read_header
+from lossbook.tasks.models.own_code import code_files, needs_trust
+from lossbook.tasks.models.places import TEMPLATES, Place
+
+VOCABULARY = re.compile(
+    r"tokenizer(\.[\d.]+)?\.json|tekken\.json|[\w-]*vocab[\w-]*\.(json|txt|bpe)|[^/]+\.(model(\.v\w+)?|tiktoken|spm)"
+)
+SETTINGS = re.compile(
+    r"(tokenizer_config|special_tokens_map|added_tokens|emoji|normalizer)\.json|(merges|dict)\.txt|bpe\.codes"
+    rf"|chat_template\.(jinja|json)|{TEMPLATES}/[^/]+\.jinja"
+)
+GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerFiles(Artifact):
+    kind: str = "tokenizer"
+    name: str
+    folder: Path
+    gguf_file: str | None = None
+    trust_remote_code: bool = False
+    notes: tuple[str, ...] = ()
+
+
+def find_tokenizer(place: Place, *, trust_remote_code: bool) -> TokenizerFiles | None:
+    content = _in_gguf(place, place.gguf_file) if place.gguf_file else _in_folder(place, trust_remote_code)
+    if content is None:
+        return None
+    return TokenizerFiles(
+        digest=digest_of(content),
+        name=place.name,
+        folder=place.folder,
+        gguf_file=place.gguf_file,
+        trust_remote_code=trust_remote_code and not place.gguf_file,
+        notes=place.notes,
+    )
+
+
+def _in_folder(place: Place, trust_remote_code: bool) -> dict[str, object] | None:
+    config, settings = place.settings("config.json"), place.settings("tokenizer_config.json")
+    auto_map = settings.get("auto_map")
+    references = auto_map.get("AutoTokenizer") if isinstance(auto_map, dict) else auto_map
+    vocabulary = [file for file in place.files if VOCABULARY.fullmatch(file)]
+    # Byte-level tokenizers have a class and no vocabulary.
+    if not (vocabulary or references or settings.get("tokenizer_class") in ("ByT5Tokenizer", "PerceiverTokenizer")):
+        return None
+    files = vocabulary + [file for file in place.files if SETTINGS.fullmatch(file)]
+    if trust_remote_code:
+        if references:
+            files += code_files(place, references if isinstance(references, list) else [references])
+        if isinstance(config.get("auto_map"), dict):  # AutoTokenizer asks the config's class for the model type
+            files += code_files(place, [config["auto_map"].get("AutoConfig")])
+    elif references and not is_built_in(config) and settings.get("tokenizer_class") not in GENERIC_CLASSES:
+        raise needs_trust(f"The tokenizer of {place.name}")
+    return {
+        "files": {file: place.digest(file) for file in sorted(files)},
+        "class": [str(config.get(key)) for key in ("model_type", "tokenizer_class")],
+    }
+
+
+def _in_gguf(place: Place, file: str) -> dict[str, object] | None:
+    header = read_header(place.path(file), place.digest(file), place.name)
+    if header.tokenizer_digest is None:
+        return None
+    # AutoTokenizer takes the class from a tokenizer_config.json that happens to lie beside the file.
+    beside = replace(
+        place, repo=None, files=frozenset(path.name for path in place.folder.glob("tokenizer_config.json"))
+    )
+    return {
+        "gguf": header.tokenizer_digest,
+        "class": str(beside.settings("tokenizer_config.json").get("tokenizer_class")),
+    }

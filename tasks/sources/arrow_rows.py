@@ -1,0 +1,108 @@
+"""Parquet and Arrow files, a batch at a time."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from lossbook.store.errors import InputError
+from lossbook.tasks.sources.decoding import too_long
+from lossbook.tasks.sources.reading import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, Reading, Row, Tally, bad_row
+
+BATCH_ROWS = 1024
+BATCH_BYTES = 8 << 20
+# What turning a damaged cell into a Python value raises; bad UTF-8 and bad JSON are both ValueError.
+CELL_ERRORS = (ValueError, OverflowError, LookupError, RecursionError, pa.ArrowException)
+
+
+def arrow_rows(path: Path, label: str, reading: Reading, tally: Tally, *, kind: str) -> Iterator[Row]:
+    done = 0
+    for batch in batches(path, label, kind):
+        may_be_long = batch.nbytes > MAX_ROW_CHARACTERS
+        try:
+            rows = None if may_be_long else _values(batch)
+        except CELL_ERRORS:
+            rows = None
+        for offset in range(batch.num_rows):
+            where = f"{label}, row {done + offset + 1}"
+            if may_be_long and batch.slice(offset, 1).nbytes > MAX_ROW_CHARACTERS:
+                raise too_long(where)
+            try:
+                values = rows[offset] if rows else _values(batch.slice(offset, 1))[0]
+            except CELL_ERRORS as error:
+                bad_row(where, f"a cell cannot be read ({error})", reading, tally)
+            else:
+                yield Row(values=values, where=where, index=done + offset)
+        done += batch.num_rows
+
+
+def batches(path: Path, label: str, kind: str) -> Iterator[Any]:
+    """The file's record batches, each checked, since pyarrow trusts the offsets in an Arrow file."""
+    with _opened(path, label, kind) as file:
+        for batch in _parquet_batches(file, label) if kind == "parquet" else _ipc_batches(file):
+            if any(_depth(field.type) >= MAX_NESTING for field in batch.schema):
+                raise InputError(f"{label}: {TOO_DEEP}. Flatten its columns.")
+            if len(set(batch.schema.names)) < batch.num_columns:
+                raise InputError(f"{label} has two columns with one name. Rename one.")
+            if kind != "parquet":
+                batch.validate(full=True)
+            for start in range(0, max(batch.num_rows, 1), BATCH_ROWS):
+                yield batch.slice(start, BATCH_ROWS)
+
+
+def parquet_schema(path: Path, label: str) -> Any:
+    with _opened(path, label, "parquet") as file:
+        return pq.ParquetFile(file, arrow_extensions_enabled=True).schema_arrow
+
+
+@contextlib.contextmanager
+def _opened(path: Path, label: str, kind: str) -> Iterator[Any]:
+    try:
+        with path.open("rb") as file:
+            yield file
+    except (OSError, ValueError, OverflowError, MemoryError, pa.ArrowException) as error:
+        cause = str(error).strip().partition("\n")[0][:200].rstrip(".")
+        raise InputError(f"{label} cannot be read as {kind}: {cause}. If it is cut short, copy it again.") from None
+
+
+def _parquet_batches(file: Any, label: str) -> Iterator[Any]:
+    parquet = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, arrow_extensions_enabled=True)
+    for number in range(parquet.num_row_groups):
+        group = parquet.metadata.row_group(number)
+        row_bytes = max(group.total_byte_size // max(group.num_rows, 1), 1)
+        if row_bytes > 2 * MAX_ROW_CHARACTERS:  # known from the footer, before anything is unpacked
+            raise too_long(f"{label}, row group {number + 1}")
+        # A dictionary stores a repeated value once, so any row may be as long as the largest dictionary page.
+        columns = [group.column(place) for place in range(group.num_columns)]
+        repeated = [
+            c.total_uncompressed_size for c in columns if c.total_uncompressed_size > 50 * c.total_compressed_size
+        ]
+        size = max(1, min(BATCH_ROWS, BATCH_BYTES // max(row_bytes, 1, *repeated)))
+        yield from parquet.iter_batches(size, row_groups=[number], use_threads=False)
+
+
+def _ipc_batches(file: Any) -> Iterator[Any]:
+    is_stream = file.read(6) != b"ARROW1"  # `datasets` writes the stream format, Feather the file format
+    file.seek(0)
+    if is_stream:
+        yield from pa.ipc.open_stream(file)
+    else:
+        reader = pa.ipc.open_file(file)
+        yield from map(reader.get_batch, range(reader.num_record_batches))
+
+
+def _depth(kind: Any) -> int:
+    return max((1 + _depth(kind.field(place).type) for place in range(kind.num_fields)), default=0)
+
+
+def _values(batch: Any) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = batch.to_pylist()
+    for field in batch.schema:
+        if getattr(field.type, "extension_name", None) == "arrow.json":  # how fastparquet writes lists and dicts
+            for row in rows:
+                row[field.name] = row[field.name] and json.loads(row[field.name])
+    return rows

@@ -1,0 +1,88 @@
+"""A source's documents: the text of each row, with the other columns beside it."""
+
+import datetime
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from lossbook.tasks.sources.fields import choose_field, find_field, without
+from lossbook.tasks.sources.locate import Source
+from lossbook.tasks.sources.plain_text import text_pieces
+from lossbook.tasks.sources.reading import MAX_NESTING, Reading, Row, Tally, bad_row
+from lossbook.tasks.sources.rows import file_rows, files_of, hub_rows
+
+SAMPLE_ROWS = 100  # looked at to choose the text column, where the first row does not settle it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Document:
+    text: str
+    meta: dict[str, Any]  # the other columns, as JSON data
+    more: bool = False  # the next item continues this document: a large text file comes in pieces
+
+
+def read_documents(source: Source, reading: Reading, tally: Tally) -> Iterator[Document]:
+    """Null text is counted in the tally and gives no document; an empty string is a document."""
+    if source.hub:
+        for _, document in with_documents(hub_rows(source, reading, tally), source.name, reading, tally):
+            yield document
+    for path, label, kind in files_of(source):
+        if kind == "text":
+            for piece, more in text_pieces(path, label, reading, tally):
+                yield Document(text=piece, meta={}, more=more)
+        else:
+            for _, document in with_documents(file_rows(path, label, kind, reading, tally), label, reading, tally):
+                yield document
+
+
+def with_documents(rows: Iterator[Row], label: str, reading: Reading, tally: Tally) -> Iterator[tuple[Row, Document]]:
+    """Those rows of one file that are documents, each with its document."""
+    sample = []
+    for row in itertools.islice(rows, SAMPLE_ROWS):
+        sample.append(row)
+        if find_field(row.values, reading.field or "text"):
+            break
+    if not sample:
+        return
+    field = choose_field([row.values for row in sample], reading.field, label)
+    for row in itertools.chain(sample, rows):
+        found = find_field(row.values, field)
+        if found is None:
+            bad_row(row.where, f"the row has no column {field!r}", reading, tally)
+            continue
+        trail, text = found
+        if isinstance(text, bytes):  # older parquet writers do not mark their strings
+            try:
+                text = text.decode(reading.encoding or "utf-8")
+            except (ValueError, LookupError):
+                bad_row(row.where, f"{field!r} is not {reading.encoding or 'UTF-8'} (see --encoding)", reading, tally)
+                continue
+        if isinstance(text, str):
+            yield row, Document(text=text, meta=as_json(without(row.values, trail)))
+        elif text is None or (isinstance(text, float) and math.isnan(text)):  # pandas spells null as NaN
+            tally.null += 1
+        else:
+            held = {dict: "an object", list: "a list"}.get(type(text)) or str(text)[:40]
+            bad_row(row.where, f"{field!r} holds {held}, not text (--field chooses the column)", reading, tally)
+
+
+def as_json(value: Any, depth: int = 0) -> Any:
+    """`value` as strict JSON data: times in ISO form, NaN as null, and bytes as text or else as their number."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if depth > MAX_NESTING:
+        return None
+    if isinstance(value, dict):
+        return {str(key): as_json(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(item, depth + 1) for item in value]
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            return f"<{len(value)} bytes>"
+    return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)

@@ -1,0 +1,141 @@
+"""Hub datasets, at one commit, through the `datasets` library.
+
+A small parquet split is downloaded to the Hub's cache, so that it can be read again without a network. Any other is
+streamed, so that taking 500 documents of C4 fetches little more than those.
+"""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from lossbook.store.errors import InputError, LossbookError, PassingError
+from lossbook.tasks import hub
+from lossbook.tasks.models.memory import recall, remember
+from lossbook.tasks.sources.splits import Purpose, usual_split
+
+T = TypeVar("T")
+MAX_DOWNLOAD_BYTES = 64 << 20
+MAX_DOWNLOAD_FILES = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class HubData:
+    repo: hub.Repo
+    config: str
+    split: str
+
+
+def choose_part(repo: hub.Repo, word: str | None, purpose: Purpose) -> tuple[str, str]:
+    """The config and split that `hf:NAME` or `hf:NAME:WORD` means. The word is a config if there is one so named."""
+    subject = ["dataset part", repo.commit, word, purpose]
+    if known := recall(subject):
+        return known[0], known[1]
+    configs = _ask(repo, lambda: _datasets().get_dataset_config_names(_address(repo), revision=repo.commit))
+    try:
+        builder = _builder(repo, word if word in configs else None)
+    except InputError:
+        if word in configs or len(configs) < 2:
+            raise
+        raise InputError(
+            f"{repo.name} has the configs {', '.join(configs[:20])}. Name one, as in hf:{repo.name}:{configs[0]}:train."
+        ) from None
+    config, splits = builder.config.name, [str(split) for split in builder.config.data_files]
+    if word is None or word in configs:
+        word = usual_split(splits, purpose, repo.name, example=f"hf:{repo.name}:{config}:")
+    elif word not in splits:
+        raise InputError(f"{repo.name} has no config or split {word}. Choose from {', '.join(configs[:20] + splits)}.")
+    remember(subject, [config, word])
+    return config, word
+
+
+def downloaded_files(data: HubData) -> list[Path]:
+    """The split's files on this machine if it is small and in parquet; else none."""
+    subject = ["dataset files", data.repo.commit, data.config, data.split]
+    files = recall(subject)
+    if files is None:
+        files = _ask(data.repo, lambda: _small_parquet_files(data))
+        remember(subject, files)
+    return [hub.download(data.repo, file) for file in files]
+
+
+def streamed_rows(data: HubData) -> Iterator[dict[str, Any]]:
+    """After a passing fault the stream is opened again, and goes on from the row that it had reached."""
+    done = 0
+    for wait in (*hub.WAITS, None):
+        builder = _split_builder(data)
+        try:
+            with _explained(data.repo):
+                # Undecoded, so that a column of images or sound needs no further package.
+                for row in itertools.islice(builder.as_streaming_dataset(data.split).decode(False), done, None):
+                    done += 1
+                    yield row
+            return
+        except PassingError:
+            if wait is None:
+                raise
+            time.sleep(wait)
+
+
+def _datasets() -> Any:
+    import datasets
+
+    # One counts downloads; the other asks a further service, which knows only the newest commit.
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    datasets.config.USE_PARQUET_EXPORT = False
+    return datasets
+
+
+def _address(repo: hub.Repo) -> str:
+    """With the bare name, `datasets` would prefer a local folder of that name, or one of its own loaders."""
+    return f"hf://datasets/{repo.name}" if Path(repo.name).exists() else repo.name
+
+
+def _builder(repo: hub.Repo, config: str | None) -> Any:
+    builder = _ask(repo, lambda: _datasets().load_dataset_builder(_address(repo), config, revision=repo.commit))
+    if type(builder).__name__ == "Cache":  # what `datasets` falls back on, whatever its commit
+        raise hub.UnreachableError(f"The Hub could not be reached for the dataset {repo.name}. Check the network.")
+    return builder
+
+
+def _split_builder(data: HubData) -> Any:
+    builder = _builder(data.repo, data.config)
+    if data.split not in builder.config.data_files:
+        splits = ", ".join(map(str, builder.config.data_files))
+        raise InputError(f"{data.repo.name} has no split {data.split} in {data.config}. Choose from {splits}.")
+    return builder
+
+
+def _small_parquet_files(data: HubData) -> list[str]:
+    from huggingface_hub import HfFileSystem
+
+    builder = _split_builder(data)
+    urls = builder.config.data_files[data.split]
+    if builder.name != "parquet" or builder.config.columns or builder.config.filters or len(urls) > MAX_DOWNLOAD_FILES:
+        return []
+    files = [url.partition(f"@{data.repo.commit}/")[2] for url in urls]
+    remote = HfFileSystem()
+    return files if all(files) and sum(remote.info(url)["size"] for url in urls) <= MAX_DOWNLOAD_BYTES else []
+
+
+def _ask(repo: hub.Repo, request: Callable[[], T]) -> T:
+    if not repo.online:
+        raise hub.not_here(repo, "that part")
+    with _explained(repo):
+        return hub.asking("dataset", repo.name, request)
+
+
+@contextlib.contextmanager
+def _explained(repo: hub.Repo) -> Iterator[None]:
+    """`datasets` raises all kinds of errors for data that it cannot read, and those are the data's fault."""
+    try:
+        yield
+    except (LossbookError, MemoryError):
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0][:300] or type(error).__name__
+        unreadable = InputError(f"The dataset {repo.name} cannot be read: {cause.rstrip('.')}. Check its Hub page.")
+        raise hub.explain(error, "dataset", repo.name) or unreadable from None

@@ -1,0 +1,86 @@
+"""The files that a path or a glob stands for, in an order that is the same on every machine."""
+
+import difflib
+import glob
+import json
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from lossbook.store.errors import InputError
+from lossbook.tasks.sources.paths import absolute
+from lossbook.tasks.sources.splits import Purpose, usual_split
+
+# What people, editors, operating systems and Spark leave beside their data.
+NOT_DATA = re.compile(
+    r"\..*|~\$.*|.*~|(readme|licen[cs]e|copying|notice|changelog|citation)(\.(md|txt|rst|cff))?|readme[._-].*\.md"
+    r"|dataset_infos?\.json|__macosx|__pycache__|thumbs\.db|desktop\.ini|_success|_(common_)?metadata",
+    re.IGNORECASE | re.DOTALL,
+)
+
+
+def list_files(spec: str, base: Path, purpose: Purpose) -> tuple[list[Path], tuple[str, ...]]:
+    """The files, and notes for the user. A name that exists is never read as a glob."""
+    path = absolute(spec, base)
+    notes: tuple[str, ...] = ()
+    if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises for a long name)
+        return [path], notes
+    if os.path.isdir(path):  # noqa: PTH112
+        if (path / "dataset_dict.json").is_file():
+            splits = [folder.name for folder in sorted(path.iterdir()) if (folder / "state.json").is_file()]
+            split = usual_split(splits, purpose, spec, example=f"{spec.rstrip('/')}/")
+            path, notes = path / split, (f"Using the {split} split of {spec}.",)
+        files = list(_inside(path, frozenset()))
+    elif os.path.exists(path):  # noqa: PTH110
+        raise InputError(f"{spec} is a pipe or a device, which cannot be read twice. Save the data in a file.")
+    elif re.search(r"[*?\[]", spec):
+        found = glob.glob(os.path.expanduser(spec), root_dir=base, recursive=True)  # noqa: PTH111, PTH207
+        matches = _ordered(absolute(match, base) for match in found)
+        files = list(dict.fromkeys(file for match in matches for file in _data_in(match, frozenset())))
+    else:
+        raise InputError(f"There is no file or folder {path}. {_hint(spec, path)}")
+    if not files:
+        raise InputError(f"{spec} holds no data files. Check the path; hidden files and READMEs do not count.")
+    return files, notes
+
+
+def _ordered(paths: Iterable[Path]) -> list[Path]:
+    # macOS decomposes accents in names, which would change the order.
+    return sorted(paths, key=lambda path: ([unicodedata.normalize("NFC", part) for part in path.parts], path))
+
+
+def _data_in(path: Path, above: frozenset[Path]) -> Iterator[Path]:
+    if NOT_DATA.fullmatch(path.name):
+        return
+    if path.is_dir():
+        yield from _inside(path, above)
+    elif path.is_file() or not path.exists():  # a broken link is missing data, and is reported when it is opened
+        yield path
+
+
+def _inside(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
+        yield from _saved_to_disk(folder)
+    elif (real := folder.resolve()) not in above:  # a link may lead back up
+        for path in _ordered(folder.iterdir()):
+            if path.name != "dataset_dict.json":
+                yield from _data_in(path, above | {real})
+
+
+def _saved_to_disk(folder: Path) -> list[Path]:
+    """Only the files that the dataset lists: `map` leaves its caches in the same folder."""
+    try:
+        return [folder / file["filename"] for file in json.loads((folder / "state.json").read_bytes())["_data_files"]]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise InputError(f"{folder / 'state.json'} does not list the dataset's files. Save it again.") from None
+
+
+def _hint(spec: str, path: Path) -> str:
+    if re.match(r"\w+://", spec):
+        return "Download the file first; for a Hub dataset, write hf:NAME."
+    names = [entry.name for entry in path.parent.iterdir()] if os.path.isdir(path.parent) else []  # noqa: PTH112
+    if near := difflib.get_close_matches(path.name, [*names, "wikitext2", "pileval"], n=1, cutoff=0.75):
+        return f"Did you mean {near[0]}?"
+    return "Check the path; for a Hub dataset, write hf:NAME."

@@ -1,0 +1,157 @@
+"""Writing a choice of a source's rows to a new file, whole and in order."""
+
+import contextlib
+import csv
+import itertools
+import json
+import os
+import pickle
+import tempfile
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from lossbook.store.errors import InputError
+from lossbook.tasks.sources.arrow_rows import BATCH_ROWS, batches, parquet_schema
+from lossbook.tasks.sources.documents import as_json, with_documents
+from lossbook.tasks.sources.locate import Source
+from lossbook.tasks.sources.reading import Reading, Row, Tally
+from lossbook.tasks.sources.rows import file_rows, files_of, hub_rows
+
+EXTENSIONS = (".jsonl", ".json", ".parquet", ".csv", ".tsv")
+
+
+def check_out(source: Source, out: Path) -> None:
+    """Refuse a place that `write_rows` cannot write to. It is cheap, so call it before scoring."""
+    if out.suffix.lower() not in EXTENSIONS:
+        raise InputError(f"Rows cannot be written to {out.name}. End the name in one of {', '.join(EXTENSIONS)}.")
+    if out.is_dir():
+        raise InputError(f"{out} is a folder. Give --out the name of a file.")
+    if out.exists() and any(file.exists() and out.samefile(file) for file in source.files):
+        raise InputError(f"{out} is part of the data that is being read. Give --out another name.")
+
+
+def write_rows(source: Source, reading: Reading, keep: Callable[[int], bool], out: Path) -> int:
+    """Write the rows whose document number passes `keep`, in the format of `out`'s extension, and count them."""
+    check_out(source, out)
+    numbers, count = itertools.count(), 0
+
+    def kept(rows: Iterator[Row], label: str, is_text: bool = False) -> Iterator[Row]:
+        nonlocal count
+        for row in rows if is_text else (row for row, _ in with_documents(rows, label, reading, Tally())):
+            if keep(next(numbers)):
+                count += 1
+                yield row
+
+    files = list(files_of(source))
+    parts = [kept(file_rows(path, label, kind, reading, Tally()), label, kind == "text") for path, label, kind in files]
+    rows = kept(hub_rows(source, reading, Tally()), source.name) if source.hub else itertools.chain(*parts)
+    extension = out.suffix.lower()
+    with _replacing(out) as temporary:
+        if extension in (".jsonl", ".json"):
+            _write_json(rows, temporary, as_array=extension == ".json")
+        elif extension != ".parquet":
+            _write_csv(rows, temporary, "," if extension == ".csv" else "\t")
+        elif (schema := _shared_schema(files)) is not None:
+            _copy_parquet(files, parts, schema, temporary)
+        else:
+            _write_parquet(rows, temporary, source.name)
+    return count
+
+
+@contextlib.contextmanager
+def _replacing(out: Path) -> Iterator[Path]:
+    temporary = out.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        temporary.touch()
+    except (PermissionError, FileExistsError, NotADirectoryError) as error:
+        raise InputError(f"{out} cannot be written: {error.strerror}. Give --out another place.") from None
+    try:
+        yield temporary
+        with temporary.open("rb+") as file:
+            os.fsync(file.fileno())
+        temporary.replace(out)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _write_json(rows: Iterable[Row], path: Path, *, as_array: bool) -> None:
+    lines = (row.line or json.dumps(as_json(row.values), ensure_ascii=False) for row in rows)
+    with path.open("w", encoding="utf-8", newline="") as file:
+        if as_array:
+            file.write("[")
+            file.writelines(f"{',' if number else ''}\n{line}" for number, line in enumerate(lines))
+            file.write("\n]\n")
+        else:
+            file.writelines(line + "\n" for line in lines)
+
+
+@contextlib.contextmanager
+def _twice(rows: Iterable[Row], folder: Path) -> Iterator[Callable[[], Iterator[list[dict[str, Any]]]]]:
+    """Batches that can be gone through again, from a private file: a table's columns are known only at the end."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        values, count = (row.values for row in rows), 0
+        while batch := list(itertools.islice(values, BATCH_ROWS)):
+            pickle.dump(batch, file)
+            count += 1
+
+        def again() -> Iterator[list[dict[str, Any]]]:
+            file.seek(0)
+            return (pickle.load(file) for _ in range(count))
+
+        yield again
+
+
+def _write_csv(rows: Iterable[Row], path: Path, separator: str) -> None:
+    with _twice(rows, path.parent) as again, path.open("w", encoding="utf-8", newline="") as file:
+        names = list(dict.fromkeys(name for batch in again() for values in batch for name in values)) or ["text"]
+        # Quoted throughout, or a row of empty cells would read back as a blank line.
+        writer = csv.writer(file, delimiter=separator, quoting=csv.QUOTE_ALL, lineterminator="\n")
+        writer.writerow(names)
+        for batch in again():
+            for values in map(as_json, batch):
+                cells = (values.get(name) for name in names)
+                writer.writerow(
+                    c if c is None or isinstance(c, str) else json.dumps(c, ensure_ascii=False) for c in cells
+                )
+
+
+def _write_parquet(rows: Iterable[Row], path: Path, name: str) -> None:
+    with _twice(rows, path.parent) as again:
+        try:
+            schema = pa.schema([])
+            for batch in again():
+                schema = pa.unify_schemas([schema, pa.schema(pa.array(batch).type)], promote_options="permissive")
+            with pq.ParquetWriter(path, schema if schema.names else pa.schema([("text", pa.string())])) as writer:
+                for batch in again():
+                    writer.write_table(pa.Table.from_pylist(batch, schema))
+        except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError) as error:
+            raise InputError(f"The rows of {name} fit no parquet schema ({error}). Write a .jsonl file.") from None
+
+
+def _shared_schema(files: list[tuple[Path, str, str]]) -> Any:
+    """The one schema of a source that is all parquet; else None."""
+    if not files or any(kind != "parquet" for _, _, kind in files):
+        return None
+    first, *others = (parquet_schema(path, label) for path, label, _ in files)
+    return first if all(first.equals(other) for other in others) else None
+
+
+def _copy_parquet(files: list[tuple[Path, str, str]], parts: list[Iterator[Row]], schema: Any, path: Path) -> None:
+    """Rows are taken from the source's own batches, so that no value passes through Python and changes."""
+    with pq.ParquetWriter(path, schema) as writer:
+        for (file, label, kind), rows in zip(files, parts, strict=True):
+            row, done = next(rows, None), 0
+            for batch in batches(file, label, kind):
+                offsets = []
+                while row and row.index is not None and row.index < done + batch.num_rows:
+                    offsets.append(row.index - done)
+                    row = next(rows, None)
+                if offsets:
+                    writer.write_batch(batch.take(offsets))
+                done += batch.num_rows
