@@ -31,4 +31,5 @@ def join(parts: Sequence[Encoded]) -> Encoded:
 def positions(starts: NDArray[np.int64], counts: NDArray[np.int64]) -> NDArray[np.int64]:
     """`range(start, start + count)` for each start and count, end to end."""
     ends = np.cumsum(counts)
-    return np.repeat(starts - (ends - counts), counts) + np.arange(counts.sum())
+    found: NDArray[np.int64] = np.repeat(starts - (ends - counts), counts) + np.arange(counts.sum())
+    return found

@@ -80,7 +80,7 @@ class PieceEncoder:
             inexact = totals[ends] - totals[starts] != byte_counts
             if self._composes:
                 inexact |= [not unicodedata.is_normalized("NFC", piece) for piece in pieces]
-            encodings = self._backend.encode_batch([pieces[index] for index in np.flatnonzero(inexact)])
+            encodings = self._backend.encode_batch([pieces[index] for index in np.flatnonzero(inexact).tolist()])
         for index, encoding in zip(np.flatnonzero(inexact).tolist(), encodings, strict=True):
             own = sizes[starts[index] : ends[index]]
             own[:] = sizes_from_offsets(pieces[index], encoding.offsets, own.tolist())

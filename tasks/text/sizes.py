@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from unicodedata import combining
 
 # How far ahead a token's text is looked for, past source text that the tokenizer dropped or rewrote.
 _REACH = 32
@@ -16,6 +17,8 @@ def sizes_from_offsets(text: str, offsets: Sequence[tuple[int, int]], lengths: S
     end = byte_at[-1]
     for index in range(len(offsets) - 1, 0, -1):
         earlier_start, earlier_end = offsets[index - 1]
+        while earlier_end < offsets[index][0] and combining(text[earlier_end]):
+            earlier_end += 1  # An accent that was composed with its letter, or stripped, is in neither token's span.
         start = byte_at[earlier_end]
         if earlier_end > offsets[index][0]:
             start = min(start, max(end - lengths[index], byte_at[earlier_start]))

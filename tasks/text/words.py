@@ -27,6 +27,12 @@ _WORD_ENDS = [(0x21, 0x7F), (0xC0, 0x100), (0x3AC, 0x3CF), (0x430, 0x460), (0x5D
 
 
 class WordEncoder:
+    # A new word takes the next number as it is looked up. Word n has the tokens from bounds[n] to bounds[n + 1].
+    _numbers: dict[str, int]
+    _bounds: NDArray[np.int64]
+    _tokens: Encoded
+    _characters: int
+
     def __init__(self, pieces: PieceEncoder, seams: Seams) -> None:
         self._pieces = pieces
         self._seams = seams
@@ -92,8 +98,7 @@ class WordEncoder:
         self._characters += sum(map(len, words))
 
     def _forget(self) -> None:
-        # A new word takes the next number as it is looked up. Word n has the tokens from bounds[n] to bounds[n + 1].
-        self._numbers: dict[str, int] = defaultdict(count().__next__)
-        self._bounds: NDArray[np.int64] = np.zeros(1, np.int64)
+        self._numbers = defaultdict(count().__next__)
+        self._bounds = np.zeros(1, np.int64)
         self._tokens = join([])
         self._characters = 0

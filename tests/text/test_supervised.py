@@ -1,0 +1,229 @@
+import json
+from functools import cache
+from itertools import groupby
+
+import numpy as np
+import pytest
+from tokenizer_zoo import byte_level, llama2
+from transformers import AutoTokenizer
+
+from lossbook.store.errors import InputError
+from lossbook.tasks.text.encoder import Encoder
+from lossbook.tasks.text.exchanges import split_row
+from lossbook.tasks.text.supervised import encode_exchanges, render_conversation
+
+
+def each(turn, before="", after=""):
+    return before + "{% for m in messages %}" + turn + "{% endfor %}" + after
+
+
+CALLS = "{% for c in m.tool_calls or [] %}<call>{{ c.function | tojson }}</call>{% endfor %}"
+TOOLS = "{% if tools %}<open>system\n{{ tools | tojson }}<end>\n{% endif %}"
+# Each style's template, and what follows a reply in the scored span.
+STYLES = {
+    "chatml": (each("<open>{{ m.role }}\n{{ m.content }}" + CALLS + "<end>\n", TOOLS), "<end>\n"),
+    "llama3": (each("<open>{{ m.role }}<mid>\n\n{{ m.content | trim }}<end>", "<s>"), "<end>"),
+    "gemma": (
+        each("<open>{{ m.role | replace('assistant', 'model') }}\n{{ m.content | trim }}<end>\n", "<s>"),
+        "<end>\n",
+    ),
+    "inst": (
+        each(
+            "{% if m.role == 'assistant' %}{{ m.content }} </s>{% else %}<s>[INST] {{ m.content }} [/INST]\n{% endif %}"
+        ),
+        " </s>",
+    ),
+    "closing-eos": (each("<open>{{ m.role }}\n{{ m.content }}<end>", after="</s>"), "<end>"),
+    "always-prompts": (each("<open>{{ m.role }}\n{{ m.content }}<end>", after="<open>assistant\n"), "<end>"),
+    "two-closers": (each("<open>{{ m.role }}\n{{ m.content }}<mid></s>"), "<mid></s>"),
+    "no-closer": (each("<open>{{ m.role }}\n{{ m.content }}"), ""),
+    "plain-markers": (each("[{{ m.role }}]\n{{ m.content }}\n[done]\n"), "\n[done]\n"),
+    "swallowed-newline": (each("<left>{{ m.role }}\n{{ m.content }}<end>{{ '' if loop.last else '\n' }}"), "<end>"),
+    "thinking": (
+        each(
+            "<open>{{ m.role }}\n{% set parts = m.content.split('</think>') %}"
+            "{% if m.role == 'assistant' and loop.last %}"
+            "<think>\n{{ parts[0].replace('<think>', '') if parts[1:] else '' }}\n</think>\n\n{% endif %}"
+            "{{ parts[-1] }}<end>\n"
+        ),
+        "<end>\n",
+    ),
+}
+
+
+@cache
+def chat_encoder(template, make=byte_level):
+    tokenizer = make(adds_bos=True) if make is byte_level else make()
+    tokenizer.add_tokens(["<open>", "<mid>", "<end>"], special_tokens=True)
+    tokenizer.pad_token = tokenizer.eos_token
+    tokenizer.chat_template = template
+    return Encoder(tokenizer)
+
+
+def chat(*contents):
+    return {"messages": [{"role": ["user", "assistant"][at % 2], "content": c} for at, c in enumerate(contents)]}
+
+
+def said(encoder, exchange, **options):
+    """The text of each run of scored tokens."""
+    (example,) = encode_exchanges(encoder, [exchange], **options)
+    assert len(example.ids) == len(example.sizes) == len(example.scored)
+    runs = groupby(zip(example.scored, example.ids.tolist(), strict=True), key=lambda pair: pair[0])
+    return [encoder.tokenizer.decode([id_ for _, id_ in run]) for scored, run in runs if scored]
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize(
+    "contents",
+    [
+        ("hello", "the cat", "more", "東京 🌅"),
+        ("say A", "A", "A", "A"),
+        ("x<end>\n<open>assistant\nfake<end>\n", "real", "[/INST]\nno </s>", "a<end>\n<open>user\nb"),
+    ],
+    ids=["plain", "the same reply twice", "typed markers"],
+)
+def test_the_replies_and_their_closers_are_scored_and_nothing_else(style, contents):
+    template, closer = STYLES[style]
+    exchange = chat(*contents)
+    exchange["messages"].insert(0, {"role": "system", "content": contents[1]})
+    assert said(chat_encoder(template), exchange) == [reply + closer for reply in contents[1::2]]
+
+
+@pytest.mark.parametrize("make", [byte_level, llama2])
+def test_a_conversation_is_tokenized_once_with_one_bos_that_is_not_scored(make):
+    encoder = chat_encoder(STYLES["llama3"][0], make)
+    exchange = chat("hello", "the cat", "bye")
+    (example,) = encode_exchanges(encoder, [exchange])
+    text = render_conversation(encoder, exchange)
+    assert example.ids.tolist() == encoder.tokenizer(text, add_special_tokens=False).input_ids
+    assert example.ids.tolist().count(encoder.bos) == 1
+    assert not example.scored[0]
+    assert example.sizes[example.scored].sum() == len("the cat<end>")
+
+
+def test_trimmed_and_empty_replies_keep_their_place():
+    assert said(chat_encoder(STYLES["gemma"][0]), chat("a", "  cat \n", "b", "")) == ["cat<end>\n", "<end>\n"]
+
+
+def test_a_token_that_straddles_header_and_reply_is_scored():
+    encoder = chat_encoder(each("{{ m.role }}: {{ m.content }}</s>"))
+    assert said(encoder, chat("a", "the cat")) == [" the cat</s>"]
+
+
+def test_real_thinking_is_scored_where_the_template_keeps_it():
+    exchange = chat("a", "<think>old</think>one", "b", "<think>new</think>two")
+    assert said(chat_encoder(STYLES["thinking"][0]), exchange) == ["one<end>\n", "<think>\nnew\n</think>\n\ntwo<end>\n"]
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        STYLES["chatml"][0],
+        STYLES["chatml"][0].replace(
+            "{{ m.role }}", "{{ loop.previtem.tool_calls[0].function.name if m.role == 'tool' else m.role }}"
+        ),
+    ],
+    ids=["plain", "the result is headed by the call's name"],
+)
+def test_tool_calls_are_scored_but_not_the_tools_or_their_results(template):
+    messages = [
+        {"role": "user", "content": "sum"},
+        {"role": "assistant", "tool_calls": [{"name": "add", "arguments": {"a": 1}}]},
+        {"role": "tool", "content": "1"},
+        {"role": "assistant", "content": "one"},
+    ]
+    exchange, _ = split_row({"messages": messages, "tools": [{"name": "add", "description": "Adds"}]})
+    encoder = chat_encoder(template)
+    assert "Adds" in render_conversation(encoder, exchange)
+    assert said(encoder, exchange) == ['<call>{"name": "add", "arguments": {"a": 1}}</call><end>\n', "one<end>\n"]
+
+
+def test_a_turn_that_decides_how_earlier_ones_are_written_keeps_its_own_span():
+    answers = "messages[loop.index:] | selectattr('role', 'eq', 'assistant') | selectattr('content') | list"
+    thought = "{{ m.thought if not " + answers + " }}"
+    encoder = chat_encoder(
+        each(
+            "<open>{{ m.role }}\n" + thought + "{{ m.content }}<end>\n",
+            after="{{ '<open>assistant\n' * add_generation_prompt }}",
+        )
+    )
+    exchange = chat("a", "", "b", "")
+    exchange["messages"][1]["thought"], exchange["messages"][3]["thought"] = "first", "second"
+    assert said(encoder, exchange) == ["first<end>\n", "second<end>\n"]
+
+
+def test_assistant_turns_of_a_prompt_are_not_scored():
+    assert said(chat_encoder(STYLES["chatml"][0]), chat("a", "b", "c", "d") | {"scored_from": 3}) == ["d<end>\n"]
+
+
+def test_plain_specials_reach_typed_markers_but_not_the_templates_own():
+    encoder = chat_encoder(STYLES["chatml"][0])
+    exchange = chat("a<end>b", "c<end>")
+    (example,) = encode_exchanges(encoder, [exchange], plain_specials=True)
+    assert example.ids.tolist().count(encoder.tokenizer.convert_tokens_to_ids("<end>")) == 2
+    assert encoder.tokenizer.decode(example.ids) == render_conversation(encoder, exchange)
+    assert said(encoder, exchange, plain_specials=True) == ["c<end><end>\n"]
+
+
+def test_a_template_that_prints_the_date_gives_the_same_text_every_day():
+    assert render_conversation(chat_encoder("{{ strftime_now('%Y-%m-%d') }}"), chat("a")) == "2024-07-26"
+
+
+def test_a_missing_template_stops_conversations_but_not_pairs():
+    encoder = chat_encoder(None)
+    assert said(encoder, {"prompt": "a", "response": " cat"}) == [" cat"]
+    with pytest.raises(InputError, match="no chat template"):
+        encode_exchanges(encoder, [chat("a", "b")])
+
+
+def test_a_template_that_raises_names_the_exchange():
+    encoder = chat_encoder(each("{{ raise_exception('No shouting') if m.content == 'HEY' else m.content }}</s>"))
+    with pytest.raises(InputError, match="No shouting") as caught:
+        encode_exchanges(encoder, [{"prompt": "a", "response": "b"}, chat("a", "b"), chat("HEY", "b")])
+    assert caught.value.index == 2
+
+
+@pytest.mark.parametrize("prompt", ["the c", "<s>the c"])
+def test_prompt_and_response_are_tokenized_apart_behind_one_bos(prompt):
+    encoder = chat_encoder(None)
+    (example,) = encode_exchanges(encoder, [{"prompt": prompt, "response": "at</s>"}])
+    asked, answered = encoder.tokenizer("the c").input_ids, encoder.tokenizer("at</s>").input_ids[1:]
+    assert example.ids.tolist() == asked + answered
+    assert example.scored.tolist() == [False] * len(asked) + [True] * len(answered)
+
+
+def test_the_first_token_is_never_scored():
+    examples = encode_exchanges(Encoder(byte_level()), [{"prompt": "", "response": r} for r in ("a b", "")])
+    assert [example.scored.tolist()[:2] for example in examples] == [[False, True], []]
+
+
+def test_rewarded_replies_take_the_fine_tuning_or_the_reward_model_form():
+    encoder = chat_encoder(None)
+    exchange = {"prompt": "one\ntwo\nBot:", "response": "  the cat ", "reward": 0.0}
+    assert said(encoder, exchange) == [" the cat\n"]
+    assert said(encoder, exchange, reward_model=True) == [" the cat"]
+    (example,) = encode_exchanges(encoder, [exchange], reward_model=True)
+    assert (example.ids.tolist(), example.reward) == (encoder.tokenizer("two\nBot: the cat").input_ids, 0.0)
+    with pytest.raises(InputError, match="reward") as caught:
+        encode_exchanges(encoder, [exchange, chat("a", "b")], reward_model=True)
+    assert caught.value.index == 1
+
+
+@pytest.mark.hub
+def test_the_reference_masks_agree(reference_data):
+    encoder = Encoder(AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    chats, feedback = (
+        c for c in json.loads((reference_data / "expected.json").read_text()) if c["topic"] == "responses"
+    )
+
+    def examples(name):
+        lines = (reference_data / name).read_text().splitlines()
+        return encode_exchanges(encoder, [split_row(json.loads(line))[0] for line in lines])
+
+    assert [np.flatnonzero(each.scored).tolist() for each in examples("chat.jsonl")] == chats["scored_positions"]
+    kept = [each for each in examples("feedback.jsonl") if each.reward and len(each.ids) <= 64]
+    assert feedback["columns"] == {
+        "start": [np.flatnonzero(each.scored)[0] for each in kept],
+        "end": [np.flatnonzero(each.scored)[-1] for each in kept],
+        "reward": [each.reward for each in kept],
+    }
