@@ -160,7 +160,7 @@ def _base_of(adapter: Place, base: Path) -> str:
             return str(folder / name)
     if name.startswith(("/", ".")):
         raise InputError(
-            f"The base of the adapter {adapter.name} is not at {name}. Mend base_model_name_or_path in {ADAPTER_CONFIG}."
+            f"The base of the adapter {adapter.name} is not at {name}. Set base_model_name_or_path in {ADAPTER_CONFIG}."
         )
     return f"{name}@{revision}" if revision else name
 

@@ -20,7 +20,8 @@ def csv_rows(path: Path, label: str, reading: Reading, tally: Tally, *, usual: s
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS + 1))
     with open_text(path, label, reading, newline="") as file:
         numbered = lines(file, label)
-        sample, size = [], 0
+        sample: list[tuple[int, str]] = []
+        size = 0
         while len(sample) < SAMPLE_LINES and size < SAMPLE_CHARACTERS and (item := next(numbered, None)):
             sample.append(item)
             size += len(item[1])
@@ -50,7 +51,7 @@ def csv_rows(path: Path, label: str, reading: Reading, tally: Tally, *, usual: s
 def _records(
     numbered: Iterator[tuple[int, str]], layout: Layout, label: str
 ) -> Iterator[tuple[int, list[str] | None, str]]:
-    """First line, cells and text of each record. After broken quoting the cells are None, and the next line starts anew."""
+    """First line, cells and text of each record. Broken quoting gives no cells, and costs only that line."""
     again: deque[tuple[int, str]] = deque()
     taken: list[tuple[int, str]] = []
 

@@ -28,6 +28,7 @@ NOT_TEXT = {
     b"\xd0\xcf\x11\xe0": "an office document",
 }
 SNIFF_BYTES = 4096
+MAX_BLANK_LINES = 100_000  # a megabyte of gzip holds a billion
 MAX_SETTINGS_CHARACTERS = 4 << 20
 
 
@@ -52,11 +53,14 @@ def open_text(path: Path, label: str, reading: Reading, *, newline: str = "\n") 
 
 def lines(text: TextIO, label: str) -> Iterator[tuple[int, str]]:
     """Numbered lines with their ends, and without byte-order marks, which `cat` leaves in the middle of files too."""
-    number = 0
+    number = blank = 0
     while line := text.readline(MAX_ROW_CHARACTERS + 1):
         number += 1
         if len(line) > MAX_ROW_CHARACTERS:
             raise too_long(f"{label}, line {number}")
+        blank = blank + 1 if line.isspace() else 0
+        if blank > MAX_BLANK_LINES:
+            raise InputError(f"{label}, line {number}: blank lines in a row pass the limit of {MAX_BLANK_LINES:,}.")
         yield number, line.removeprefix(BOM)
 
 

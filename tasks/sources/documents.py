@@ -64,7 +64,7 @@ def with_documents(rows: Iterator[Row], label: str, reading: Reading, tally: Tal
         elif text is None or (isinstance(text, float) and math.isnan(text)):  # pandas spells null as NaN
             tally.null += 1
         else:
-            held = {dict: "an object", list: "a list"}.get(type(text)) or str(text)[:40]
+            held = {"dict": "an object", "list": "a list"}.get(type(text).__name__) or str(text)[:40]
             bad_row(row.where, f"{field!r} holds {held}, not text (--field chooses the column)", reading, tally)
 
 

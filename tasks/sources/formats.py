@@ -1,5 +1,6 @@
 """Which format a file is in: by its extension in any letter case, and by its first bytes where those tell."""
 
+import re
 from pathlib import Path
 
 COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
@@ -20,6 +21,8 @@ BY_EXTENSION = {
     ".safetensors": "tokens",
 }
 MAX_FOOTER_BYTES = 1 << 20  # the schema comes first in a parquet footer
+# A column there is, in Thrift, its repetition and then its name, led by its length. This saves importing pyarrow.
+COLUMN = re.compile(rb"[\x15\x25\x35][\0\2\4]\x18(\x09input_ids|\x04text)", re.IGNORECASE)
 
 
 def format_of(path: Path) -> str:
@@ -46,5 +49,5 @@ def holds_tokens(path: Path) -> bool:
         length = int.from_bytes(file.read(4), "little")
         file.seek(max(size - 8 - length, 0))
         footer = file.read(min(length, MAX_FOOTER_BYTES))
-    # Thrift writes a column's name as 0x18, its length and its bytes. Looking for that saves importing pyarrow.
-    return b"\x18\x09input_ids" in footer and b"\x18\x04text" not in footer.lower()
+    names = COLUMN.findall(footer)
+    return b"\x09input_ids" in names and b"\x04text" not in map(bytes.lower, names)

@@ -90,7 +90,7 @@ def _datasets() -> Any:
 
 
 def _address(repo: hub.Repo) -> str:
-    """With the bare name, `datasets` would prefer a local folder of that name, or one of its own loaders."""
+    """With the bare name, `datasets` would prefer a local folder of that name."""
     return f"hf://datasets/{repo.name}" if Path(repo.name).exists() else repo.name
 
 

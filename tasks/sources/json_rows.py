@@ -24,10 +24,7 @@ def json_rows(path: Path, label: str, reading: Reading, tally: Tally, *, by_line
     """`by_line` says what the extension promises."""
     with open_text(path, label, reading) as file:
         start = file.read(BLOCK_CHARACTERS).removeprefix(BOM)
-    if by_line:
-        by_line = not (ARRAY_START.match(start) or INDENTED_START.match(start))
-    else:
-        by_line = bool(re.match(r"\s*\{.*\}\s*\n\s*\{", start))
+    by_line = _starts_by_line(start) or (by_line and not (ARRAY_START.match(start) or INDENTED_START.match(start)))
     with open_text(path, label, reading) as file:
         records = _by_line(file, label, reading, tally) if by_line else _unwrapped(_Stream(file, label).records())
         for number, value, text in records:
@@ -37,6 +34,16 @@ def json_rows(path: Path, label: str, reading: Reading, tally: Tally, *, by_line
             else:
                 values = value if isinstance(value, dict) else {"text": value}
                 yield Row(values=values, where=where, line=text if by_line else None)
+
+
+def _starts_by_line(start: str) -> bool:
+    """Whether the first line is whole JSON, and more follows."""
+    first, _, rest = start.strip().partition("\n")
+    try:
+        DECODER.decode(first)
+    except (ValueError, RecursionError):
+        return False
+    return bool(rest)
 
 
 def _by_line(file: TextIO, label: str, reading: Reading, tally: Tally) -> Iterator[tuple[int, Any, str]]:
@@ -57,6 +64,10 @@ def _not_json(error: Exception, with_column: bool) -> str:
         return TOO_DEEP
     if not isinstance(error, json.JSONDecodeError):
         return "a number has too many digits"
+    if error.doc.startswith(("#", "//", "```"), error.pos):
+        return "JSON has no comments or Markdown fences"
+    if with_column and error.doc[: error.pos].endswith("\r"):
+        return "records are separated by CR alone, and JSONL needs LF or CRLF"
     column = f" at column {error.colno}" if with_column else ""
     return f"this is not valid JSON ({error.msg.removesuffix(' at').removesuffix(' starting')}{column})"
 
@@ -86,7 +97,7 @@ def _unwrapped(records: Iterator[tuple[int, Any, str]]) -> Iterator[tuple[int, A
         number, value, _ = head[0]
         lists = [value[name] for name in WRAPPERS if isinstance(value.get(name), list)]
         if len(lists) == 1 and all(isinstance(row, dict) for row in lists[0]) and not _problem(value, head[0][2]):
-            yield from ((number, row, "") for row in lists[0])
+            yield from ((number, row, json.dumps(row, ensure_ascii=False)) for row in lists[0])
             return
     yield from itertools.chain(head, records)
 
