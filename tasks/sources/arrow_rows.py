@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -76,12 +77,11 @@ def _parquet_batches(file: Any, label: str) -> Iterator[Any]:
         row_bytes = max(group.total_byte_size // max(group.num_rows, 1), 1)
         if row_bytes > 2 * MAX_ROW_CHARACTERS:  # known from the footer, before anything is unpacked
             raise too_long(f"{label}, row group {number + 1}")
-        # A dictionary stores a repeated value once, so any row may be as long as the largest dictionary page.
-        columns = [group.column(place) for place in range(group.num_columns)]
-        repeated = [
-            c.total_uncompressed_size for c in columns if c.total_uncompressed_size > 50 * c.total_compressed_size
-        ]
-        size = max(1, min(BATCH_ROWS, BATCH_BYTES // max(row_bytes, 1, *repeated)))
+        # A dictionary stores a repeated value once, so in a file that packs this well rows may be far longer.
+        # (The columns' own sizes would tell more, but asking for damaged ones aborts the process.)
+        if group.total_byte_size > 50 * os.fstat(file.fileno()).st_size:
+            row_bytes = max(row_bytes, min(group.total_byte_size, BATCH_BYTES // 8))
+        size = max(1, min(BATCH_ROWS, BATCH_BYTES // row_bytes))
         yield from parquet.iter_batches(size, row_groups=[number], use_threads=False)
 
 
