@@ -18,7 +18,7 @@ class Limits:
     """The lengths at which a model changes its behaviour, which no short probe can reveal."""
 
     rope_switches: tuple[int, ...] = ()
-    """Past each of these, rotary frequencies follow the longest input in the batch."""
+    """LongRoPE changes its frequencies for a whole batch when the longest input is past one of these."""
     dynamic_rope: int | None = None
     """Past this, every length has its own frequencies."""
     local_attention: int | None = None
@@ -26,15 +26,15 @@ class Limits:
 
     @staticmethod
     def of(config: Any) -> "Limits":
-        config = config.get_text_config() if hasattr(config, "get_text_config") else config
         rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
         ropes = [rope, *(value for value in rope.values() if isinstance(value, dict))]
+        kinds = {str(settings.get("rope_type", settings.get("type"))) for settings in ropes}
         switches = [settings.get("original_max_position_embeddings") for settings in ropes]
         switches.append(getattr(config, "original_max_position_embeddings", None))
-        dynamic = any("dynamic" in str(settings.get("rope_type", settings.get("type"))) for settings in ropes)
+        dynamic = any("dynamic" in kind for kind in kinds)
         spans = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size", "window_size")]
         return Limits(
-            tuple(sorted({switch for switch in switches if switch})),
+            tuple(sorted({switch for switch in switches if switch})) if kinds & {"longrope", "su"} else (),
             getattr(config, "max_position_embeddings", 1) if dynamic else None,
             min((span for span in spans if isinstance(span, int) and span > 0), default=None),
         )

@@ -5,12 +5,14 @@ the user's hooks all apply, and no architecture needs code here.
 """
 
 import inspect
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 
+from lossbook.tasks.engine import attention
 from lossbook.tasks.engine.batches import Batch, Limits
 from lossbook.tasks.engine.devices import upload
 
@@ -22,7 +24,10 @@ class _ReachedHead(BaseException):
 class Body:
     def __init__(self, model: Any) -> None:
         self.model = model
-        self.limits = Limits.of(getattr(model, "config", None))
+        self._hooking = threading.Lock()
+        config: Any = getattr(model, "config", None)
+        self.config = config.get_text_config() if hasattr(config, "get_text_config") else config
+        self.limits = Limits.of(self.config)
         self.output: torch.nn.Module | None = _part(model, "get_output_embeddings")
         embedding = _part(model, "get_input_embeddings")
         self.device = _device(embedding or model)
@@ -31,17 +36,26 @@ class Body:
         open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
         self._options = {"use_cache": False} if open_ended or "use_cache" in accepted else {}
 
+    @property
+    def kernel(self) -> str:
+        """transformers' name for the attention in use."""
+        return str(getattr(self.config, "_attn_implementation", None))
+
     def hidden(self, batch: Batch) -> torch.Tensor:
         """What the head would read at the scored positions: `[scored, width]`."""
         assert self.output is not None
         seen: list[torch.Tensor] = []
+        caller = threading.get_ident()
 
         def stop(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
-            seen.append(inputs[0])
-            raise _ReachedHead
+            if threading.get_ident() == caller:  # Other lanes run this model too.
+                seen.append(inputs[0])
+                raise _ReachedHead
 
         self._reset_rope(batch)
-        with self.output.register_forward_pre_hook(stop), suppress(_ReachedHead):
+        with self._hooking:
+            hook = self.output.register_forward_pre_hook(stop)
+        with hook, suppress(_ReachedHead):
             self._forward(batch)
         return _pick(seen.pop(), batch)
 
@@ -51,7 +65,11 @@ class Body:
         return _pick(self._forward(batch), batch)
 
     def _forward(self, batch: Batch) -> torch.Tensor:
-        return self._call(upload(batch.ids, self.device))
+        ids = upload(batch.ids, self.device)
+        if not batch.packed:
+            return self._call(ids)
+        with attention.packed(batch.lengths, self.device, self.kernel) as options:
+            return self._call(ids, **options)
 
     def _call(self, ids: torch.Tensor, **options: Any) -> torch.Tensor:
         with torch.no_grad(), _evaluating(self.model):

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from lossbook.store.errors import InputError
-from lossbook.tasks.engine import softmax
+from lossbook.tasks.engine import head_choice, softmax, tuning
 from lossbook.tasks.engine.batches import Batch
 from lossbook.tasks.engine.body import Body
+from lossbook.tasks.engine.budget import token_budget
 from lossbook.tasks.engine.devices import upload
 from lossbook.tasks.engine.head import Head, Logits
 from lossbook.tasks.engine.proof import Proof
@@ -42,16 +43,27 @@ class Engine:
                     "Choose a model that predicts the next token."
                 )
             self.head: Head | None = proof.find_head()
-            independent = proof.holds(lambda batch: self._logits(batch).tile(slice(None), slice(None)))
+            self._reduce = head_choice.choose(self.head, proof.hidden) if self.head else head_choice.tiled
+            layers = tuning.speed_up_layers(body, proof, self._whole) if owned else "torch"
+            packing = owned and tuning.pack_windows(body, proof, self._whole)
+            independent = packing or proof.holds(self._whole)
+        if owned:
+            tuning.keep_freed_memory()
         self._ids = proof.logits.shape[1]
         self._dtype = str(proof.dtype).removeprefix("torch.")
-        budget = (batch_tokens or 2048) if independent else 1
-        self._schedule = Schedule(name, budget, body.limits, False, body.device.type == "cuda")
+        budget = batch_tokens or token_budget(body, proof.dtype, 0 if self.head else self._ids)
+        # Activations quantized with one scale for a whole batch would make a window's losses depend on its company.
+        budget = budget if independent else 1
+        lanes = tuning.count_lanes(body) if packing and self.head else 1
+        self._schedule = Schedule(name, budget, body.limits, packing, body.device.type == "cuda", lanes)
         self.details: dict[str, str | int | bool] = {
             "device": str(body.device),
             "dtype": self._dtype,
-            "attention": str(getattr(getattr(model, "config", None), "_attn_implementation", None)),
-            "head": "tiled" if self.head else "own logits",
+            "attention": body.kernel,
+            "packed": packing,
+            "layers": layers,
+            "lanes": lanes,
+            "head": "own logits" if not self.head else "tiled" if self._reduce is head_choice.tiled else "triton",
             "torch": str(torch.__version__),
             "batch_tokens": budget,
             "parameters": parameters,
@@ -71,7 +83,7 @@ class Engine:
                 logits = self._logits(batch)
                 return softmax.losses(logits, upload(batch.targets, logits.device), vocabulary), None
             hidden = self._body.hidden(batch).to(self.head.weight.device)
-            rows = softmax.losses(self.head.logits(hidden), upload(batch.targets, hidden.device), vocabulary)
+            rows = self._reduce(self.head, hidden, upload(batch.targets, hidden.device), vocabulary)
             return rows, hidden if keep_hidden else None
 
         return self._results(map(Job, windows), run, vocabulary)
@@ -110,19 +122,30 @@ class Engine:
             return self._divergence(self._batch(jobs), theirs, shared, vocabulary), None
 
         # One window at a time suits both models, whatever each allows, and holds the fewest logits.
-        return self._results(map(Job, windows), run, vocabulary, replace(self._schedule, budget=1))
+        return self._results(map(Job, windows), run, vocabulary, replace(self._schedule, budget=1, lanes=1))
 
     def _batch(self, jobs: Sequence[Job]) -> Batch:
-        return Batch.of([job.window for job in jobs])
+        windows = [job.window for job in jobs]
+        local = self._body.limits.is_local(max(window.fed for window in windows))
+        return Batch.of(windows, packed=self._schedule.packing and not local)
+
+    def _whole(self, batch: Batch) -> torch.Tensor:
+        return self._logits(batch).whole()
 
     def _logits(self, batch: Batch) -> Logits:
         if self.head is None:
             return Logits.of(self._body.logits(batch))
-        return self.head.logits(self._body.hidden(batch).to(self.head.weight.device))
+        return self.head.logits(self._body.hidden(batch))
 
     def _divergence(self, batch: Batch, theirs: Logits, shared: int, vocabulary: int | None) -> torch.Tensor:
-        ours = self._logits(batch)
-        return softmax.divergence(ours, theirs, upload(batch.targets, ours.device), shared, vocabulary)
+        if self.head is None:
+            ours = self._logits(batch)
+            return softmax.divergence(ours, theirs, upload(batch.targets, ours.device), shared, vocabulary)
+        hidden, targets = self._body.hidden(batch), upload(batch.targets, self.head.weight.device)
+        rows = softmax.divergence(self.head.logits(hidden), theirs, targets, shared, vocabulary)
+        if self._reduce is not head_choice.tiled:  # Tiles round logits to 16 bits, and the losses must equal `score`'s.
+            rows[:3] = self._reduce(self.head, hidden, targets, vocabulary)
+        return rows
 
     def _results(
         self, jobs: Iterable[Job], run: Run, vocabulary: int | None, schedule: Schedule | None = None

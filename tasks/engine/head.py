@@ -1,5 +1,6 @@
 """A model's output head, as plain numbers that can be applied a tile at a time."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -7,10 +8,16 @@ import torch
 
 from lossbook.tasks.engine.matmul import onednn, suits_onednn
 
+LOG2_E = math.log2(math.e)
+FLOOR = -1e30  # Stands in for a logit of -inf, which would put 0 * -inf into the entropy.
+
 
 @dataclass(frozen=True)
 class Logits:
-    """A `[tokens, ids]` matrix that need not exist. `tile(tokens, ids)` gives a fresh float32 piece of it."""
+    """A `[tokens, ids]` matrix that need not exist. `tile(tokens, ids)` gives a fresh float32 piece of it.
+
+    Tiles are in bits (logits times log2 e), because torch's `exp2` is up to four times as fast as its `exp`.
+    """
 
     ids: int
     device: torch.device
@@ -18,9 +25,14 @@ class Logits:
 
     @staticmethod
     def of(matrix: torch.Tensor) -> "Logits":
-        return Logits(
-            matrix.shape[1], matrix.device, lambda tokens, ids: matrix[tokens, ids].to(torch.float32, copy=True)
-        )
+        def tile(tokens: slice, ids: slice) -> torch.Tensor:
+            return matrix[tokens, ids].float().clamp(min=FLOOR).mul_(LOG2_E)
+
+        return Logits(matrix.shape[1], matrix.device, tile)
+
+    def whole(self) -> torch.Tensor:
+        """In nats. For a few tokens only."""
+        return self.tile(slice(None), slice(None)) / LOG2_E
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,17 +45,15 @@ class Head:
     cap: float | None = None
 
     def logits(self, hidden: torch.Tensor) -> Logits:
-        hidden = hidden.to(self.weight.dtype)
+        hidden, bias = hidden.to(self.weight.device, self.weight.dtype), self.bias
         linear = onednn if suits_onednn(self.weight) else torch.nn.functional.linear
+        factor = self.scale * (LOG2_E if self.cap is None else 1 / self.cap)
+        if hidden.dtype == torch.float32:  # Saves a pass over every tile. In 16 bits it would cost precision.
+            hidden, bias, factor = hidden * factor, None if bias is None else bias * factor, 1
 
         def tile(tokens: slice, ids: slice) -> torch.Tensor:
-            bias = None if self.bias is None else self.bias[ids]
-            return self.finish(linear(hidden[tokens], self.weight[ids], bias).float())
+            values = linear(hidden[tokens], self.weight[ids], None if bias is None else bias[ids]).float()
+            values = values if factor == 1 else values.mul_(factor)
+            return values if self.cap is None else values.tanh_().mul_(self.cap * LOG2_E)
 
         return Logits(len(self.weight), self.weight.device, tile)
-
-    def finish(self, products: torch.Tensor) -> torch.Tensor:
-        """Scale and cap, in place."""
-        if self.cap is not None:
-            return products.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
-        return products if self.scale == 1 else products.mul_(self.scale)

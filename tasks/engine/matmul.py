@@ -7,9 +7,11 @@ from collections.abc import Callable
 import torch
 
 
-def onednn(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """`x @ weight.T + bias`. The weight may be plain or come from `pack`."""
-    product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+def onednn(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, activation: tuple[str, str] = ("none", "")
+) -> torch.Tensor:
+    """`activation(x @ weight.T + bias)`. The weight may be plain or come from `pack`."""
+    product: torch.Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, activation[0], [], activation[1])
     return product
 
 

@@ -10,7 +10,7 @@ from lossbook.store.errors import InputError
 from lossbook.tasks.engine.batches import Batch
 from lossbook.tasks.engine.body import Body
 from lossbook.tasks.engine.devices import is_out_of_memory
-from lossbook.tasks.engine.head import Head
+from lossbook.tasks.engine.head import FLOOR, Head
 from lossbook.tasks.engine.windows import Window
 
 LENGTH = 8
@@ -30,12 +30,13 @@ class Proof:
         ids[1, :SHARED] = ids[0, :SHARED]
         ids[1, SHARED] = (ids[0, SHARED] + 1) % (body.embeddings or 2)
         self.windows = [Window(row, np.arange(LENGTH + 1) > 0) for row in ids]
+        self.batch = Batch.of(self.windows)
         self._heard: list[torch.Tensor] = []
         try:
             with ExitStack() as hooks:
                 if body.output is not None:
                     hooks.enter_context(body.output.register_forward_pre_hook(lambda _, x: self._heard.extend(x[:1])))
-                self.logits = body.logits(Batch.of(self.windows))
+                self.logits = body.logits(self.batch)
         except Exception as error:
             raise InputError(
                 f"{name} failed on a short test input ({type(error).__name__}: {error}). "
@@ -45,35 +46,58 @@ class Proof:
         self.dtype = max(floats, key=TOLERANCES.__getitem__, default=self.logits.dtype)
         self.tolerance = TOLERANCES.get(self.dtype, TOLERANCES[torch.bfloat16])
 
-    def agrees(self, ours: torch.Tensor, theirs: torch.Tensor, tolerance: float | None = None) -> bool:
+    @property
+    def hidden(self) -> torch.Tensor:
+        """What the output head read."""
+        return self._heard[0].flatten(0, 1)
+
+    def agrees(
+        self, ours: torch.Tensor, theirs: torch.Tensor, tolerance: float | None = None, rounding: bool = True
+    ) -> bool:
         if ours.shape != theirs.shape:
             return False
-        ours, theirs = ours.to(theirs.device).float(), theirs.float()
+        ours, theirs = (x.to(theirs.device).float() for x in (ours, theirs))
+        # Masked ids and overflows must match, but have no size to compare.
+        ours, theirs = (x.where(x.abs() < -FLOOR / 2, 0) for x in (ours, theirs))
         # A softmax ignores an offset, so a large one (Pythia's is 1,000) must not loosen the test.
         spread = (theirs - theirs.mean(-1, keepdim=True)).norm()
-        rounding = 4 * torch.finfo(self.dtype).eps * theirs.norm()
-        return bool((ours - theirs).norm() <= (tolerance or self.tolerance) * spread + rounding)
+        slack = 4 * torch.finfo(self.dtype).eps * theirs.norm() if rounding else 0
+        return bool((ours - theirs).norm() <= (tolerance or self.tolerance) * spread + slack)
 
     def sees_ahead(self, tolerance: float | None = None) -> bool:
-        first, second = (self.logits[start : start + SHARED].nan_to_num(0, 0, 0) for start in (0, LENGTH))
+        first, second = (self.logits[start : start + SHARED] for start in (0, LENGTH))
         return not self.agrees(first, second, tolerance)
 
-    def holds(self, run: Callable[[Batch], torch.Tensor], *, packed: bool = False) -> bool:
-        """Whether `run` gives the model's logits when the windows have unlike lengths and company."""
+    def holds(self, run: Callable[[Batch], torch.Tensor], *, packed: bool = False, alone: bool = False) -> bool:
+        """Whether `run` gives the model's logits when the windows have unlike lengths and company, or as at first (`alone`)."""
+        if alone:
+            return self._gives(run, self.batch, self.logits)
         short = Window(self.windows[0].ids[:4], self.windows[0].scored[:4])
-        batch = Batch.of([short, self.windows[1]], packed=packed)
-        expected = torch.cat([self.logits[:3], self.logits[LENGTH:]]).nan_to_num(0, 0, 0)
-        return _succeeds(lambda: self.agrees(run(batch).nan_to_num(0, 0, 0), expected))
+        batch = Batch.of([short, self.windows[1], short], packed=packed)
+        return self._gives(run, batch, torch.cat([self.logits[:3], self.logits[LENGTH:], self.logits[:3]]))
+
+    def keeps_apart(self, run: Callable[[Batch], torch.Tensor]) -> bool:
+        """In 16 bits a small leak between packed windows hides in the rounding. Between runs of one shape it cannot."""
+        if self.dtype in (torch.float32, torch.float64):
+            return True
+        first, second = (Batch.of([window, self.windows[1]], packed=True) for window in self.windows)
+        return succeeds(lambda: self.agrees(run(first)[LENGTH:], run(second)[LENGTH:], 2e-3, rounding=False))
+
+    def _gives(self, run: Callable[[Batch], torch.Tensor], batch: Batch, expected: torch.Tensor) -> bool:
+        return succeeds(lambda: self.agrees(run(batch), expected))
 
     def find_head(self) -> Head | None:
         """The head, if the model's logits are a linear map of what it reads, perhaps scaled and capped."""
         found: list[Head] = []
-        return found[0] if _succeeds(lambda: self._check_head(found)) else None
+        return found[0] if succeeds(lambda: self._check_head(found)) else None
 
     def _check_head(self, found: list[Head]) -> bool:
         output = self.body.output
         # A hook may do anything on some other input, so no probe can vouch for it.
         if not isinstance(output, torch.nn.Linear) or output._forward_hooks or self.body.model._forward_hooks:
+            return False
+        # Rounding in 16 bits could hide from the comparison below that the head quantizes its input or weight.
+        if hasattr(output, "quantization_scheme"):
             return False
         weight, bias = _tensor(output, "weight"), _tensor(output, "bias")
         if weight is None or weight.dtype not in TOLERANCES or len(self._heard) != 1:
@@ -82,9 +106,8 @@ class Proof:
         if head is None:
             return False
         found.append(head)
-        hidden = self._heard[0].flatten(0, 1).to(weight.device)
-        ours = head.logits(hidden).tile(slice(None), slice(None))
-        # Stricter than elsewhere, since both sides read the same hidden states: a quantized input must not pass.
+        ours = head.logits(self.hidden).whole()
+        # Stricter than elsewhere, since both sides read the same hidden states.
         return self.agrees(ours, self.logits, TOLERANCES[torch.float32])
 
     def _measure(self, output: torch.nn.Module, weight: torch.Tensor, bias: torch.Tensor | None) -> Head | None:
@@ -98,7 +121,8 @@ class Proof:
             answer = self.body.logits(Batch.of([window])).float().cpu()
         scale, ceiling = float(answer[0, 0] / ramp[0]), float(answer[0, 1])
         head = Head(weight, bias, scale, ceiling if ceiling < scale * float(ramp[1]) / 2 else None)
-        return head if torch.allclose(head.finish(ramp).expand(answer.shape), answer, rtol=1e-5, atol=0) else None
+        expected = scale * ramp if head.cap is None else head.cap * torch.tanh(scale * ramp / head.cap)
+        return head if torch.allclose(expected.expand(answer.shape), answer, rtol=1e-5, atol=0) else None
 
 
 def _tensor(module: torch.nn.Module, name: str) -> torch.Tensor | None:
@@ -109,7 +133,7 @@ def _tensor(module: torch.nn.Module, name: str) -> torch.Tensor | None:
     return None if tensor is None else tensor.detach()
 
 
-def _succeeds(check: Callable[[], bool]) -> bool:
+def succeeds(check: Callable[[], bool]) -> bool:
     """A shortcut that makes a model's code fail, in whatever way, is one that this model cannot take."""
     try:
         with torch.no_grad():

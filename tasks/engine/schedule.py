@@ -1,6 +1,8 @@
 """Feed a stream of windows to the device in batches, and hand the results back in input order."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +10,7 @@ import torch
 from lossbook.store.errors import InputError
 from lossbook.tasks.engine.batches import Limits, plan
 from lossbook.tasks.engine.devices import Download, is_out_of_memory
+from lossbook.tasks.engine.lanes import open_lanes
 from lossbook.tasks.engine.windows import Losses, Window
 
 # Windows are sorted by length within this many tokens. More would pad less, but delay the first finished shard.
@@ -38,36 +41,54 @@ class Schedule:
     budget: int
     """Tokens in a batch. It halves when the device runs out of memory, and stays there."""
     limits: Limits
-    packing: bool
-    asynchronous: bool
+    packing: bool = False
+    queued: bool = False
+    """Whether the device works on while the host goes ahead."""
+    lanes: int = 1
 
     def results(self, jobs: Iterable[Job], run: Run) -> Iterator[Losses]:
         waiting: Iterator[Losses] = iter(())
-        for group in self._groups(jobs):
-            started = _collect(group, self._start(group, list(range(len(group))), run))
-            if self.asynchronous:
-                # The device works on this group while the caller writes the last one and prepares the next.
-                waiting, started = started, waiting
-            yield from started
-        yield from waiting
+        pool: Executor | None = None
+        with ExitStack() as stack:
+            for group in self._groups(jobs):
+                everything = list(range(len(group)))
+                batches = self._plan(group, everything)
+                if self.lanes > 1 and (pool or len(batches) > 1):
+                    pool = pool or stack.enter_context(open_lanes(self.lanes))
+                    futures = [pool.submit(self._start, group, batch, run) for batch in batches]
+                    started = _collect(group, (each for future in futures for each in future.result()))
+                else:
+                    started = _collect(group, self._start(group, everything, run))
+                if self._overlaps:
+                    # This group runs while the caller writes the last one and prepares the next.
+                    waiting, started = started, waiting
+                yield from started
+            yield from waiting
+
+    @property
+    def _overlaps(self) -> bool:
+        return self.queued or self.lanes > 1
 
     def _groups(self, jobs: Iterable[Job]) -> Iterator[list[Job]]:
         group, tokens = [], 0
+        ahead = LOOK_AHEAD // 2 if self._overlaps else LOOK_AHEAD
         for job in jobs:
             group.append(job)
             tokens += len(job.window.ids)
-            if tokens >= max(LOOK_AHEAD, self.budget * (4 if self.asynchronous else 1)):
+            if tokens >= max(ahead, self.budget * (4 if self.queued else self.lanes)) and len(group) >= self.lanes:
                 yield group
                 group, tokens = [], 0
         if group:
             yield group
 
+    def _plan(self, group: list[Job], indices: list[int]) -> list[list[int]]:
+        batches = plan([group[index].window.fed for index in indices], self.budget, self.limits, packing=self.packing)
+        # Earliest window first, so that results can be handed on while later batches run.
+        return sorted(([indices[member] for member in batch] for batch in batches), key=min)
+
     def _start(self, group: list[Job], indices: list[int], run: Run) -> list[_Started]:
-        lengths = [group[index].window.fed for index in indices]
-        batches = plan(lengths, self.budget, self.limits, packing=self.packing)
-        started = []
-        for number, members in enumerate(batches):
-            batch = [indices[member] for member in members]
+        batches, started = self._plan(group, indices), []
+        for number, batch in enumerate(batches):
             try:
                 rows, hidden = run([group[index] for index in batch])
             except RuntimeError as error:
@@ -77,8 +98,8 @@ class Schedule:
                 started.append(_Started(batch, Download(rows), None if hidden is None else Download(hidden)))
                 continue
             # Outside the handler, because the exception's frames hold the failed batch's tensors.
-            self._shrink([lengths[member] for member in members])
-            return started + self._start(group, [indices[at] for rest in batches[number:] for at in rest], run)
+            self._shrink([group[index].window.fed for index in batch])
+            return started + self._start(group, [index for rest in batches[number:] for index in rest], run)
         return started
 
     def _shrink(self, failed: list[int]) -> None:
@@ -87,19 +108,22 @@ class Schedule:
                 f"{self.name} ran out of memory on a single window of {failed[0]:,} tokens. "
                 "Pass a smaller --length, or a --max-memory that leaves more room beside the weights."
             )
-        self.budget = max(1, min(self.budget, sum(failed)) // 2)
+        self.budget = max(1, min(self.budget, sum(failed) // 2))
         torch.cuda.empty_cache()
 
 
-def _collect(group: list[Job], batches: list[_Started]) -> Iterator[Losses]:
+def _collect(group: list[Job], batches: Iterable[_Started]) -> Iterator[Losses]:
     """The only place where the host waits for the device."""
     results: dict[int, Losses] = {}
+    following = 0
     for batch in batches:
         counts = [int(group[index].window.scored.sum()) for index in batch.indices]
         states = [None] * len(counts) if batch.hidden is None else batch.hidden.wait().split(counts)
         for index, rows, hidden in zip(batch.indices, batch.rows.wait().split(counts, dim=1), states, strict=True):
             nll, entropy, top, *compared = rows.numpy().copy()
             kl, same_top, delta_p = (compared[0], compared[1] > 0, compared[2]) if compared else (None, None, None)
-            kept = None if hidden is None else hidden.clone(memory_format=torch.contiguous_format)
+            kept = None if hidden is None else hidden.clone()  # Not a view that keeps its whole batch alive.
             results[index] = Losses(nll, entropy, top > 0, kept, kl, same_top, delta_p)
-    yield from (results.pop(index) for index in range(len(group)))
+        while following in results:
+            yield results.pop(following)
+            following += 1

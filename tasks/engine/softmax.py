@@ -1,5 +1,9 @@
-"""Losses and KL divergence from logits that arrive a tile at a time, with a running log-sum-exp in float32."""
+"""Losses and KL divergence from logits that arrive a tile at a time, with the log-sum-exp in float32.
 
+Each tile is reduced to a few sums for each token, relative to the tile's own peak, and the sums are merged at the end.
+"""
+
+import math
 from collections.abc import Iterator
 
 import torch
@@ -9,11 +13,8 @@ from lossbook.tasks.engine.head import Logits
 # Tokens by ids. On a CPU a tile stays in the cache; on a GPU it is large enough to hide the kernel launches.
 TILES = {"cpu": (1024, 512), "mps": (2048, 8192), "cuda": (4096, 8192)}
 
-# Stands in for a logit of -inf, which would make 0 * -inf of the entropy.
-FLOOR = -1e30
-
-# Float32 sums cannot tell a smaller divergence from none.
-KL_RESOLUTION = 1e-6
+KL_RESOLUTION = 1e-6  # Float32 sums cannot tell a smaller divergence from none.
+LN2 = math.log(2)
 
 
 def losses(logits: Logits, targets: torch.Tensor, vocabulary: int | None = None) -> torch.Tensor:
@@ -21,13 +22,13 @@ def losses(logits: Logits, targets: torch.Tensor, vocabulary: int | None = None)
 
     With `p = log_softmax(logits)`, they are `-p[target]`, `-(p.exp() * p).sum()` and `p[target] == p.max()`.
     """
-    height, width = TILES.get(targets.device.type, TILES["cuda"])
+    height, width = _tile_shape(targets)
     parts = []
-    for tokens in _pieces(0, len(targets), height):
-        running = _Softmax(targets[tokens])
-        for ids in _pieces(0, min(logits.ids, vocabulary or logits.ids), width):
-            running.add(logits.tile(tokens, ids), ids)
-        parts.append(running.rows())
+    for tokens in _pieces(len(targets), height):
+        sums = _Sums(targets[tokens], width, min(logits.ids, vocabulary or logits.ids))
+        for ids in _pieces(sums.ids, width):
+            sums.add(logits.tile(tokens, ids))
+        parts.append(sums.rows())
     return torch.cat(parts, dim=1)
 
 
@@ -38,60 +39,86 @@ def divergence(
 
     KL and the top ids are taken over the first `shared` ids.
     """
-    height, width = TILES.get(targets.device.type, TILES["cuda"])
+    height, width = _tile_shape(targets)
     ends = [min(source.ids, vocabulary or source.ids) for source in (logits, reference)]
     shared = min(shared, *ends)
     parts = []
-    for tokens in _pieces(0, len(targets), height):
-        ours, theirs = _Softmax(targets[tokens]), _Softmax(targets[tokens])
-        cross, joint = torch.zeros_like(ours.total), torch.full_like(ours.total, -torch.inf)
-        for ids in _pieces(0, shared, width):
+    for tokens in _pieces(len(targets), height):
+        ours, theirs = (_Sums(targets[tokens], width, end) for end in ends)
+        cross, joint = targets.new_empty((2, len(ours.peaks), len(ours.targets)), dtype=torch.float32)
+        for number, ids in enumerate(_pieces(shared, width)):
             b, a = logits.tile(tokens, ids), reference.tile(tokens, ids).to(targets.device)
             # The top ids agree exactly when one id reaches both peaks, which spares two slow argmax passes.
-            joint = torch.maximum(joint, (a + b).amax(1))
-            our_peak, their_peak, their_total = ours.peak, theirs.peak, theirs.total
-            ours.add(b, ids)
-            weights = theirs.add(a, ids)
-            cross = (cross + (our_peak - ours.peak) * their_total) * (their_peak - theirs.peak).exp()
-            cross += weights.mul_(b).sum(1)
-        kl = (theirs.moment - cross) / theirs.total + (ours.total / theirs.total).log()
-        kl = kl.masked_fill(kl < KL_RESOLUTION, 0)
-        same_top = joint == ours.peak + theirs.peak
-        for running, source, end in zip((ours, theirs), (logits, reference), ends, strict=True):
-            for ids in _pieces(shared, end, width):
-                running.add(source.tile(tokens, ids).to(targets.device), ids)
+            torch.amax(a + b, 1, out=joint[number])
+            ours.add(b, keep=True)
+            torch.sum(b.mul_(theirs.add(a)), 1, out=cross[number])
+        (our_peak, our_total, _), (peak, total, moment) = ours.merged(), theirs.merged()
+        seen = slice(ours.tiles)
+        cross = (cross[seen] + (ours.peaks[seen] - our_peak) * theirs.totals[seen]) * (theirs.peaks[seen] - peak).exp2()
+        kl = (moment - cross.sum(0)) / total * LN2 + (our_total / total).log()
+        same_top = joint[seen].amax(0) == our_peak + peak
+        for sums, source in ((ours, logits), (theirs, reference)):
+            for ids in _pieces(sums.ids, width, shared):
+                sums.add(source.tile(tokens, ids).to(targets.device))
         rows = ours.rows()
         delta_p = (-rows[0]).exp() - (-theirs.rows()[0]).exp()
-        parts.append(torch.cat([rows, torch.stack([kl, same_top.float(), delta_p])]))
+        parts.append(torch.stack([*rows, kl.masked_fill(kl < KL_RESOLUTION, 0), same_top.float(), delta_p]))
     return torch.cat(parts, dim=1)
 
 
-class _Softmax:
-    """With `z = logit - peak` over the ids seen so far: `total` sums `exp(z)` and `moment` sums `z * exp(z)`."""
+def rows_from(peaks: torch.Tensor, totals: torch.Tensor, moments: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
+    """The rows of `losses` from `[tiles, tokens]` sums, as `_Sums` defines them, and the targets' logits."""
+    peak, total, moment = _merge(peaks, totals, moments)
+    log_total = total.log()
+    return torch.stack([log_total + (peak - chosen) * LN2, log_total - moment / total * LN2, (chosen == peak).float()])
 
-    def __init__(self, targets: torch.Tensor) -> None:
-        self.targets = targets
-        self.total = self.moment = self.chosen = torch.zeros(len(targets), dtype=torch.float32, device=targets.device)
-        self.peak = self.total + FLOOR
 
-    def add(self, tile: torch.Tensor, ids: slice) -> torch.Tensor:
-        """Leaves `z` in the tile, and returns `exp(z)`."""
-        column = (self.targets - ids.start).clamp(0, tile.shape[1] - 1)
-        self.chosen = torch.where(self.targets >= ids.start, tile.gather(1, column[:, None])[:, 0], self.chosen)
-        peak = torch.maximum(self.peak, tile.amax(1))
-        weights = tile.sub_(peak[:, None]).clamp_(min=FLOOR).exp()
-        shift = self.peak - peak
-        decay = shift.exp()
-        self.moment = (self.moment + shift * self.total) * decay + (weights * tile).sum(1)
-        self.total = self.total * decay + weights.sum(1)
-        self.peak = peak
+class _Sums:
+    """For each tile and token, with `z = logit - peak`: the peak, the total of `2**z` and the moment, of `z * 2**z`."""
+
+    def __init__(self, targets: torch.Tensor, width: int, ids: int) -> None:
+        self.targets, self.ids = targets, ids
+        self.tiles = self._seen = 0
+        # One spare row, because a comparison cuts a tile in two at the last shared id.
+        shape = (4, -(-ids // width) + 1, len(targets))
+        self.peaks, self.totals, self.moments, self._candidates = targets.new_empty(shape, dtype=torch.float32)
+        self._width, self._columns = width, (targets % width)[:, None]
+        self._homes = targets // width
+
+    def add(self, tile: torch.Tensor, keep: bool = False) -> torch.Tensor:
+        """Takes the tiles in order. Returns `2**z`; with `keep`, leaves `z` in the tile instead."""
+        row, start, width = self.tiles, self._seen, tile.shape[1]
+        columns = self._columns
+        if width != self._width or start != row * width:
+            columns = (self.targets - start).clamp(0, width - 1)[:, None]
+            self._homes = self._homes.masked_fill(self.targets >= start, row)
+        torch.gather(tile, 1, columns, out=self._candidates[row, :, None])
+        weights = tile.sub_(torch.amax(tile, 1, out=self.peaks[row])[:, None]).exp2()
+        torch.sum(weights, 1, out=self.totals[row])
+        torch.sum(weights.mul_(tile) if keep else tile.mul_(weights), 1, out=self.moments[row])
+        self.tiles, self._seen = row + 1, start + width
         return weights
 
+    def merged(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        return _merge(self.peaks[: self.tiles], self.totals[: self.tiles], self.moments[: self.tiles])
+
     def rows(self) -> torch.Tensor:
-        log_total = self.total.log()
-        nll, entropy = log_total + (self.peak - self.chosen), log_total - self.moment / self.total
-        return torch.stack([nll, entropy, (self.chosen == self.peak).float()])
+        chosen = self._candidates.gather(0, self._homes[None])[0]
+        return rows_from(self.peaks[: self.tiles], self.totals[: self.tiles], self.moments[: self.tiles], chosen)
 
 
-def _pieces(start: int, stop: int, size: int) -> Iterator[slice]:
+def _merge(
+    peaks: torch.Tensor, totals: torch.Tensor, moments: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    peak = peaks.amax(0)
+    shifts = peaks - peak
+    decays = shifts.exp2()
+    return peak, (totals * decays).sum(0), ((moments + shifts * totals) * decays).sum(0)
+
+
+def _tile_shape(targets: torch.Tensor) -> tuple[int, int]:
+    return TILES.get(targets.device.type, TILES["cuda"])
+
+
+def _pieces(stop: int, size: int, start: int = 0) -> Iterator[slice]:
     return (slice(at, min(at + size, stop)) for at in range(start, stop, size))

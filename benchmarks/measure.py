@@ -1,0 +1,108 @@
+"""What every benchmark needs: interleaved timings, the machine's matrix peak, and a child's peak memory."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Timings:
+    """For each contender, its seconds in every round and what it last returned."""
+
+    seconds: dict[str, list[float]]
+    results: dict[str, Any]
+
+    def median(self, name: str) -> float:
+        return statistics.median(self.seconds[name])
+
+    def ratio(self, slow: str, fast: str) -> float:
+        """The median of each round's own ratio, which a machine that drifts between rounds does not bias."""
+        return statistics.median(a / b for a, b in zip(self.seconds[slow], self.seconds[fast], strict=True))
+
+
+def interleave(contenders: Mapping[str, Callable[[], Any]], rounds: int, *, warm_up: bool = True) -> Timings:
+    """Run each contender once a round, in an order that reverses from round to round."""
+    results = {name: work() for name, work in contenders.items()} if warm_up else {}
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    for number in range(rounds):
+        for name in list(contenders)[:: -1 if number % 2 else 1]:
+            start = time.perf_counter()
+            results[name] = contenders[name]()
+            seconds[name].append(time.perf_counter() - start)
+    return Timings(seconds, results)
+
+
+def matrix_products(
+    device: str = "cpu", dtype: str = "float32", size: int = 2048, repeats: int = 10
+) -> tuple[dict[str, Callable[[], None]], float]:
+    """A run of square products for each matrix library in torch, to interleave with other work, and its FLOPs."""
+    import torch
+
+    a, b = torch.randn(2, size, size, device=device, dtype=getattr(torch, dtype))
+    libraries: dict[str, Callable[[], object]] = {"torch.mm": lambda: a @ b.T}
+    if device == "cpu" and dtype == "float32" and torch.backends.mkldnn.is_available():
+        packed = torch.ops.mkldnn._reorder_linear_weight(b, size)
+        libraries["oneDNN"] = lambda: torch.ops.mkldnn._linear_pointwise(a, packed, None, "none", [], "")
+
+    def repeated(product: Callable[[], object]) -> Callable[[], None]:
+        def run() -> None:
+            for _ in range(repeats):
+                product()
+            if a.is_cuda:
+                torch.cuda.synchronize(a.device)
+
+        return run
+
+    return {name: repeated(product) for name, product in libraries.items()}, 2.0 * size**3 * repeats
+
+
+def matrix_peak(device: str = "cpu", dtype: str = "float32", size: int = 2048, rounds: int = 5) -> dict[str, float]:
+    """FLOP/s of each library in its best round. The machine's peak is the largest."""
+    products, flops = matrix_products(device, dtype, size)
+    return {name: flops / min(seconds) for name, seconds in interleave(products, rounds).seconds.items()}
+
+
+def flops_per_token(model: Any, length: int) -> float:
+    """Two for each weight that a token is multiplied by, and 2 x layers x hidden x length for attention."""
+    import torch
+
+    layers = [module for module in model.modules() if not isinstance(module, torch.nn.Embedding)]
+    weights = sum(weight.numel() for layer in layers for weight in layer.parameters(recurse=False) if weight.ndim > 1)
+    return float(2 * weights + 2 * model.config.num_hidden_layers * model.config.hidden_size * length)
+
+
+@dataclass(frozen=True)
+class Child:
+    seconds: float
+    cpu_seconds: float
+    peak_bytes: int
+    output: str
+
+
+# Linux starts a process's peak at its parent's, so the command is started by a small process in between.
+_LAUNCHER = """
+import os, sys
+_, status, usage = os.wait4(os.posix_spawnp(sys.argv[2], sys.argv[2:], os.environ), 0)
+with open(sys.argv[1], "w") as report:
+    print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss, file=report)
+sys.exit(os.waitstatus_to_exitcode(status))
+"""
+
+
+def run_child(command: Sequence[str], env: Mapping[str, str] | None = None, cwd: str | None = None) -> Child:
+    """Run a command to its end, with `env` added to the environment. The peak is of its resident memory."""
+    with tempfile.NamedTemporaryFile("r") as report:
+        launch = [sys.executable, "-S", "-c", _LAUNCHER, report.name, *command]
+        start = time.perf_counter()
+        done = subprocess.run(launch, env={**os.environ, **(env or {})}, cwd=cwd, capture_output=True, text=True)
+        seconds = time.perf_counter() - start
+        if done.returncode:
+            raise RuntimeError(f"{' '.join(command)} ended with status {done.returncode}:\n{done.stderr[-2000:]}")
+        cpu_seconds, peak = report.read().split()
+    return Child(seconds, float(cpu_seconds), int(peak) * (1 if sys.platform == "darwin" else 1024), done.stdout)

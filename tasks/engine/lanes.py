@@ -1,0 +1,40 @@
+"""Run several batches at once on a CPU, each on its own share of the cores.
+
+One batch on all cores makes them meet after every operation: they idle through the serial parts, and all stall when
+another process takes one of them.
+"""
+
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
+
+import torch
+
+
+def lane_count() -> int:
+    """At most four, since each lane holds a batch's activations, and a divisor of the threads, so that none idles."""
+    if "parallel backend: OpenMP" not in torch.__config__.parallel_info():
+        return 1  # Only there can each thread have a team of its own.
+    return next(count for count in (4, 3, 2, 1) if torch.get_num_threads() % count == 0)
+
+
+@contextmanager
+def open_lanes(count: int) -> Iterator[Executor]:
+    threads, ready = torch.get_num_threads(), threading.Barrier(count + 1)
+
+    def take_share() -> None:
+        torch.get_num_threads()  # A thread's first call resets its team to the process's size.
+        torch.set_num_threads(max(1, threads // count))
+        ready.wait()
+
+    pool = ThreadPoolExecutor(count, thread_name_prefix="lossbook-lane")
+    try:
+        for _ in range(count):
+            pool.submit(take_share)
+        ready.wait()
+        torch.set_num_threads(threads)  # The lanes also changed the size that new threads start with.
+        yield pool
+    finally:
+        ready.abort()
+        pool.shutdown(cancel_futures=True)

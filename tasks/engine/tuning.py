@@ -1,0 +1,77 @@
+"""Change a model that the engine owns so that it runs faster, keeping only the changes that prove exact."""
+
+import ctypes
+import platform
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import torch
+
+from lossbook.tasks.engine import attention, layers, norms
+from lossbook.tasks.engine.batches import Batch
+from lossbook.tasks.engine.body import Body
+from lossbook.tasks.engine.lanes import lane_count
+from lossbook.tasks.engine.proof import Proof, succeeds
+
+Run = Callable[[Batch], torch.Tensor]
+
+
+def pack_windows(body: Body, proof: Proof, run: Run) -> bool:
+    """Whether windows can share one row. Recurrent layers and position biases carry state across, and fail here."""
+
+    def change(undo: ExitStack) -> bool:
+        if body.kernel == "sdpa":
+            attention.register()
+            undo.callback(body.model.set_attn_implementation, "sdpa")
+            body.model.set_attn_implementation(attention.NAME)
+        return body.kernel == attention.NAME or body.kernel.startswith("flash_attention")
+
+    # Models with chunked attention also scale it by the place in the row, too far out for the proof to see.
+    chunked = getattr(body.config, "attention_chunk_size", None)
+    return not chunked and _keep(change, lambda: proof.holds(run, packed=True) and proof.keeps_apart(run))
+
+
+def speed_up_layers(body: Body, proof: Proof, run: Run) -> str:
+    """Returns a name for the layers in use."""
+    model, head = body.model, body.output
+
+    def holds() -> bool:
+        return proof.holds(run, alone=True)
+
+    def fuse(undo: ExitStack) -> bool:
+        return layers.fuse_activations(model, holds, undo)
+
+    if body.device.type == "cuda":
+        return "torch, fused norms" if _keep(lambda undo: norms.fuse_norms(model, undo), holds) else "torch"
+    # A model that reads a layer's weight itself cannot have it packed.
+    if _keep(lambda undo: layers.use_onednn(model, head, undo, packed=True), holds):
+        name = "onednn packed"
+    elif _keep(lambda undo: layers.use_onednn(model, head, undo, packed=False), holds):
+        name = "onednn"
+    else:
+        return "torch"
+    return f"{name}, fused" if _keep(fuse, holds) else name
+
+
+def count_lanes(body: Body) -> int:
+    """More than one only where a forward pass writes nothing to the model, as offloading and some RoPEs do."""
+    hooked = not all(layers.is_plain(module) or layers.is_fused(module) for module in body.model.modules())
+    stateful = hooked or body.limits.rope_switches or body.limits.dynamic_rope
+    foreign = getattr(body.model, "is_quantized", False) or hasattr(body.config, "auto_map")
+    return 1 if body.device.type != "cpu" or stateful or foreign else lane_count()
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing each large temporary back to the kernel, which then has to zero fresh pages for it."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        for setting, mebibytes in ((trim_threshold, 256), (top_pad, 64), (mmap_threshold, 32)):
+            ctypes.CDLL(None).mallopt(setting, mebibytes << 20)
+
+
+def _keep(change: Callable[[ExitStack], bool], holds: Callable[[], bool]) -> bool:
+    with ExitStack() as undo:
+        if succeeds(lambda: change(undo)) and holds():
+            undo.pop_all()
+            return True
+    return False

@@ -1,0 +1,36 @@
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from lossbook.tasks.engine import head_choice
+from lossbook.tasks.engine.head import Head
+
+needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
+
+
+def run_cases(mode, **env):
+    command = [sys.executable, Path(__file__).with_name("triton_cases.py"), mode]
+    done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@needs_triton
+def test_the_kernel_equals_float64_on_awkward_shapes():
+    run_cases("interpret", TRITON_INTERPRET="1")
+
+
+@needs_triton
+def test_the_kernel_compiles_for_sm80_and_sm90(tmp_path):
+    run_cases("compile", TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
+
+
+def test_a_kernel_that_skips_the_cap_is_not_accepted():
+    torch.manual_seed(0)
+    head, hidden = Head(torch.randn(300, 8), cap=30.0), torch.randn(4, 8) / 4
+    assert head_choice.is_right(head_choice.tiled, head, hidden)
+    assert not head_choice.is_right(lambda _, *rest: head_choice.tiled(Head(head.weight), *rest), head, hidden)
