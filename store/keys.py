@@ -12,6 +12,8 @@ from typing import Any
 
 from blake3 import blake3
 
+from lossbook.store.artifacts import Artifact
+
 
 def plain(value: object) -> Any:
     """`value` as JSON data. Tuples become lists, and frozen dataclasses become objects with all their fields."""
@@ -23,7 +25,7 @@ def plain(value: object) -> Any:
         return [plain(item) for item in value]
     if isinstance(value, Mapping) and all(isinstance(name, str) for name in value):
         return {name: plain(item) for name, item in value.items()}
-    if is_dataclass(value) and not isinstance(value, type):
+    if is_dataclass(value) and not isinstance(value, type | Artifact):
         return {field.name: plain(getattr(value, field.name)) for field in fields(value)}
     raise TypeError(
         f"{value!r} ({type(value).__name__}) cannot be part of a key, because it has no one form in JSON. "

@@ -1,8 +1,33 @@
 """Tiny tokenizers and models, built in process."""
 
+import json
 import random
 
-WORDS = "the a cat dog sat on mat and ran far to see big small red tree house river café naïve 東京 42 it's".split()
+WORDS = [
+    "the",
+    "a",
+    "cat",
+    "dog",
+    "sat",
+    "on",
+    "mat",
+    "and",
+    "ran",
+    "far",
+    "to",
+    "see",
+    "big",
+    "small",
+    "red",
+    "tree",
+    "house",
+    "river",
+    "café",
+    "naïve",
+    "東京",
+    "42",
+    "it's",
+]
 
 
 def prose(words, seed=0):
@@ -57,3 +82,8 @@ def make_model(folder, *, seed=0, tokenizer=None, context=64, **config):
     LlamaForCausalLM(LlamaConfig(**(shape | config))).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path

@@ -1,0 +1,96 @@
+"""Reading the catalog."""
+
+import contextlib
+import json
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import duckdb
+
+from lossbook.catalog.publishing import OFFLINE, is_ours, publish
+from lossbook.catalog.schema import CATALOG, quoted
+from lossbook.store.errors import InputError, LossbookError
+from lossbook.store.folder import Store
+from lossbook.store.runs import new_run_id
+
+Connection = duckdb.DuckDBPyConnection
+ATTEMPTS = 5
+ROWS_AT_ONCE = 4096
+
+
+def connect(store: Store, *, catch_up: bool = True) -> Connection:
+    """A snapshot of the catalog, attached read-only to a database in memory.
+
+    Opening the file directly would give a process that already holds an older catalog that same old one again.
+    """
+    if not store.exists:
+        raise InputError(
+            f"There is no store at {store.root}. Run `lossbook eval` or `lossbook demo` first, or give --store."
+        )
+    if catch_up or not is_ours(store):
+        publish(store.create())
+    spill = Path(tempfile.gettempdir()) / f"lossbook-{new_run_id()}"
+    for attempt in range(ATTEMPTS):
+        connection = duckdb.connect(config=OFFLINE | {"temp_directory": str(spill)})
+        try:
+            connection.execute(f"ATTACH {quoted(store.root / CATALOG)} AS lossbook (READ_ONLY); USE lossbook")
+        except duckdb.Error as error:
+            connection.close()
+            problem = error
+            # Someone holds the file open for writing, or has damaged it. A new file is free of both.
+            publish(store.create(), replace=True, rebuild=attempt > 0)
+        else:
+            return connection
+    raise LossbookError(f"Cannot open {store.root / CATALOG}: {problem}. Close the program that writes to it.")
+
+
+def select(connection: Connection, query: str, parameters: Sequence[object] = ()) -> list[dict[str, Any]]:
+    cursor = connection.execute(query, parameters) if parameters else connection.execute(query)
+    names = [column[0] for column in cursor.description]
+    return [dict(zip(names, row, strict=True)) for row in decoded_rows(cursor)]
+
+
+def decoded_rows(cursor: Connection) -> Iterator[list[Any]]:
+    """A query's rows, with JSON columns as Python values."""
+    is_json = [str(column[1]) == "JSON" for column in cursor.description]
+    while rows := cursor.fetchmany(ROWS_AT_ONCE):
+        for row in rows:
+            yield [
+                json.loads(value) if encoded and value is not None else value
+                for encoded, value in zip(is_json, row, strict=True)
+            ]
+
+
+@contextlib.contextmanager
+def users_rows(store: Store, query: str) -> Iterator[tuple[list[str], Iterator[list[Any]]]]:
+    """The column names and rows of a user's query, which can read the store and nothing else, and change nothing."""
+    with connect(store) as connection:
+        connection.execute(
+            f"SET enable_progress_bar = false; SET allowed_directories = [{quoted(store.root.as_posix() + '/')}];"
+            "SET enable_external_access = false; SET lock_configuration = true"
+        )
+        try:
+            statements = connection.extract_statements(query)
+            if len(statements) != 1 or statements[0].type != duckdb.StatementType.SELECT:
+                raise InputError(
+                    "`lossbook sql` runs one SELECT, and cannot change anything. For other statements, such as "
+                    "EXPLAIN, COPY or a PIVOT without its IN list, use lossbook.connect() or DuckDB itself."
+                )
+            # A read-only database still allows COPY and ATTACH, even inside a WITH. query() does not.
+            cursor = connection.execute("FROM query(?)", [query])
+            yield [column[0] for column in cursor.description], decoded_rows(cursor)
+        except duckdb.Error as error:
+            raise _explained(error) from None
+
+
+def _explained(error: duckdb.Error) -> LossbookError:
+    message = str(error).split("\n\nLINE 1: FROM query(")[0].strip()
+    if isinstance(error, duckdb.PermissionException):
+        return InputError(
+            f"{message}\n`lossbook sql` reads only the store. To join other files, use lossbook.connect()."
+        )
+    if "/objects/" in message:
+        return LossbookError(f"{message}\nA file of the store seems damaged. Run `lossbook verify`.")
+    return InputError(f"{message}\nList the views with: lossbook sql 'SHOW TABLES'")

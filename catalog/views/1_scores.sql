@@ -1,0 +1,62 @@
+CREATE VIEW internal.score_rows AS
+WITH sums AS (
+    SELECT e.*, r.facts, (r.facts ->> 'tokens')::BIGINT AS tokens, (r.facts ->> 'nll_sum')::DOUBLE AS nll_sum,
+        nll_sum / tokens AS mean
+    FROM internal.entries e JOIN internal.records r USING (record_id)
+    WHERE e.kind = 'score'
+)
+SELECT
+    score_id,
+    body ->> 'model' AS model,
+    body ->> 'model_digest' AS model_digest,
+    body ->> 'dataset' AS dataset,
+    body ->> 'dataset_digest' AS dataset_digest,
+    body ->> 'protocol' AS protocol,
+    (body ->> 'length')::BIGINT AS length,
+    body -> 'options' AS options,
+    body ->> 'dtype' AS dtype,
+    body ->> 'setting' AS setting,
+    tokens,
+    nll_sum,
+    exp(mean) AS perplexity,
+    exp(mean - internal.margin(facts, mean)) AS ci_low,
+    exp(mean + internal.margin(facts, mean)) AS ci_high,
+    exp(mean) * sqrt(greatest(0, (facts ->> 'nll_squares')::DOUBLE / tokens - mean * mean) / nullif(tokens - 1, 0))
+        AS token_stderr,
+    nll_sum / (nullif((facts ->> 'bytes')::BIGINT, 0) * ln(2)) AS bits_per_byte,
+    exp(nll_sum / nullif((facts ->> 'words')::BIGINT, 0)) AS word_perplexity,
+    body ->> 'tokenizer_digest' AS tokenizer_digest,
+    body ->> 'device' AS device,
+    (body ->> 'seconds')::DOUBLE AS seconds,
+    run_id, run_at, cached, slot, is_current
+FROM sums;
+
+CREATE VIEW perplexity AS
+SELECT * EXCLUDE (run_id, run_at, cached, slot, is_current) FROM internal.score_rows WHERE is_current;
+
+CREATE VIEW perplexity_history AS SELECT * EXCLUDE (slot, is_current) FROM internal.score_rows;
+
+-- A score that was computed more than once, as with --force, is read from the record that was last asked for.
+CREATE VIEW internal.score_files AS
+SELECT e.score_id, o.kind, arg_max(o.file, e.run_at) AS file
+FROM internal.entries e JOIN internal.objects o USING (record_id)
+WHERE e.kind = 'score'
+GROUP BY ALL;
+
+CREATE TABLE shapes.score (document BIGINT, tokens BIGINT, nll_sum DOUBLE, bytes BIGINT, meta VARCHAR);
+
+CREATE VIEW document_nll AS
+SELECT f.score_id, d.document, d.tokens, d.nll_sum, exp(d.nll_sum / nullif(d.tokens, 0)) AS perplexity,
+    d.meta::JSON AS meta, d.bytes
+FROM $objects(score) d JOIN internal.score_files f ON d.filename = $store || f.file
+WHERE d.document IS NOT NULL AND f.kind = 'score';
+
+CREATE TABLE shapes.token_nll (
+    document BIGINT, position BIGINT, window_index BIGINT, token_id INTEGER, token VARCHAR,
+    nll FLOAT, entropy FLOAT, top BOOLEAN
+);
+
+CREATE VIEW token_nll AS
+SELECT f.score_id, t.document, t.position, t.window_index, t.token_id, t.token, t.nll, t.entropy, t.top AS top_correct
+FROM $objects(token_nll) t JOIN internal.score_files f ON t.filename = $store || f.file
+WHERE f.kind = 'token_nll';

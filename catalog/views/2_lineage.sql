@@ -1,0 +1,66 @@
+CREATE VIEW runs AS
+SELECT run_id, command, status, started_at, finished_at, epoch(finished_at) - epoch(started_at) AS seconds,
+    computed, cached, host, version, flow_run_id, schedule, notes, errors
+FROM internal.runs;
+
+CREATE VIEW models AS
+WITH seen AS (
+    SELECT digest, arg_max(body, (run_at, position)) AS body, list_sort(list(DISTINCT body ->> 'name')) AS names,
+        min(run_at) AS first_seen
+    FROM internal.entries WHERE kind = 'model' GROUP BY digest
+), registered AS (SELECT digest, body FROM internal.entries WHERE kind = 'registration' AND is_current)
+SELECT
+    coalesce(r.body ->> 'name', s.body ->> 'name') AS model,
+    digest AS model_digest,
+    s.names,
+    s.body ->> 'location' AS location,
+    s.body ->> 'architecture' AS architecture,
+    s.body ->> 'quantization' AS quantization,
+    s.body ->> 'checkpoint_dtype' AS checkpoint_dtype,
+    (s.body ->> 'context')::BIGINT AS context,
+    (s.body ->> 'parameters')::BIGINT AS parameters,
+    (s.body ->> 'size')::BIGINT AS size_bytes,
+    8 * size_bytes / nullif(parameters, 0) AS bits_per_weight,
+    coalesce(r.body ->> 'base', s.body ->> 'base') AS base,
+    coalesce(r.body ->> 'base_digest', s.body ->> 'base_digest') AS base_digest,
+    r.body ->> 'calibration' AS calibration,
+    r.body ->> 'calibration_digest' AS calibration_digest,
+    coalesce(r.body -> 'tags', '{}'::JSON) AS tags,
+    s.first_seen
+FROM seen s LEFT JOIN registered r USING (digest);
+
+CREATE VIEW artifacts AS
+WITH names AS (
+    SELECT digest, arg_max(body ->> 'name', (kind = 'registration', run_at, position)) AS name
+    FROM internal.entries WHERE kind <> 'score' AND (body ->> 'name') IS NOT NULL GROUP BY digest
+), made AS (
+    SELECT o.digest, o.kind, o.file, o.size AS size_bytes, o.count, r.step, r.parameters, r.libraries, r.details,
+        r.run_id, r.created_at, r.facts ->> 'score_id' AS score_id
+    FROM internal.objects o JOIN internal.records r USING (record_id)
+    QUALIFY row_number() OVER (PARTITION BY o.digest, o.file ORDER BY r.created_at DESC) = 1
+), outside AS (
+    SELECT digest, min(kind) AS kind
+    FROM (
+        SELECT digest, kind FROM internal.inputs
+        UNION SELECT digest, kind FROM internal.entries WHERE kind = 'model'
+        UNION SELECT calibration_digest, 'calibration' FROM models WHERE calibration_digest IS NOT NULL
+    )
+    WHERE digest NOT IN (SELECT digest FROM internal.objects)
+    GROUP BY digest
+)
+SELECT a.digest, a.kind, names.name, a.* EXCLUDE (digest, kind)
+FROM (FROM made UNION ALL BY NAME FROM outside) a LEFT JOIN names USING (digest);
+
+-- A step's pieces hang from its output rather than from each of its inputs, which would square the number of edges.
+CREATE VIEW lineage AS
+SELECT r.digest AS child, i.digest AS parent, r.kind AS child_kind, i.kind AS parent_kind, r.step, i.role,
+    r.facts ->> 'score_id' AS score_id
+FROM internal.records r JOIN internal.inputs i USING (record_id)
+UNION
+SELECT o.digest, r.digest, o.kind, r.kind, r.step, 'piece', r.facts ->> 'score_id'
+FROM internal.records r JOIN internal.objects o USING (record_id) WHERE o.is_piece
+UNION
+SELECT model_digest, base_digest, 'model', 'model', 'register', 'base', NULL FROM models WHERE base_digest IS NOT NULL
+UNION
+SELECT model_digest, calibration_digest, 'model', 'calibration', 'register', 'calibration', NULL
+FROM models WHERE calibration_digest IS NOT NULL;

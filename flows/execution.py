@@ -1,0 +1,236 @@
+"""The life of a run: resolve the inputs, answer from the cache if that is possible, else run a flow, and record it."""
+
+import contextlib
+import errno
+import logging
+import os
+import platform
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lossbook.catalog.results import Result, results_of
+from lossbook.flows.inputs import Inputs
+from lossbook.flows.options import Running
+from lossbook.flows.planning import PlannedStep, plan
+from lossbook.flows.runner import Job, MissingError, Runner
+from lossbook.store import journal
+from lossbook.store.cache import Cache
+from lossbook.store.errors import InputError, LossbookError
+from lossbook.store.folder import Store
+from lossbook.store.records import Record
+from lossbook.store.runs import Entry, RunFile, new_run_id, write_run
+from lossbook.store.steps import library_version
+from lossbook.tasks import loaded
+
+log = logging.getLogger("lossbook")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    run_id: str
+    store: Store
+    computed: int  # steps; in a dry run, those that are sure to be computed
+    cached: int
+    results: list[Result] = field(default_factory=list)
+    records: dict[str, Record] = field(default_factory=dict)  # by id
+    plan: list[PlannedStep] | None = None  # of a dry run
+    notes: list[str] = field(default_factory=list)
+    failures: list[LossbookError] = field(default_factory=list)
+    breaches: dict[str, list[str]] = field(default_factory=dict)  # the limits that were passed, by slot
+
+    @property
+    def limits_passed(self) -> list[str]:
+        return [text for texts in self.breaches.values() for text in texts]
+
+    def of_kind(self, kind: str) -> list[Result]:
+        return [result for result in self.results if result.entry.kind == kind]
+
+    def record(self, result: Result) -> Record:
+        return self.records[str(result.entry.record_id)]
+
+    def or_raise(self) -> "Outcome":
+        """For Python callers, who get notes through the log and failures as exceptions."""
+        for note in self.notes:
+            log.warning(note)
+        if self.failures:
+            raise self.failures[0]
+        return self
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    command: str
+    parameters: dict[str, Any]  # shown with the flow run
+    running: Running
+    jobs: Callable[[Inputs], Iterable[Job]]
+    base: Path = field(default_factory=Path.cwd)  # of relative paths
+    deliver: Callable[[Outcome], None] | None = None  # writes what is made from the published results
+
+
+def shown_parameters(options: dict[str, Any], **named: Any) -> dict[str, Any]:
+    """A request's arguments as Prefect shows them."""
+
+    def shown(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [shown(item) for item in value]
+        return os.fspath(value) if isinstance(value, os.PathLike) else getattr(value, "name", value)
+
+    return {name: shown(value) for name, value in (named | options).items() if value}
+
+
+class Run:
+    """One execution of a request. However it ends, it writes one run file."""
+
+    def __init__(self, request: Request) -> None:
+        self.request, running = request, request.running
+        self.store = Store.find(running.store, start=request.base)
+        self.cache = Cache(self.store, new_run_id(), running.force, running.reuse_across_versions)
+        self.inputs = Inputs(self.store, request.base, trust_remote_code=running.trust_remote_code)
+        self.runner = Runner(self.cache, dry_run=running.dry_run)
+        self.jobs: list[Job] = []
+        self.flow_run_id: str | None = None
+        self.schedule: str | None = None
+        self._started_at = journal.now()
+        self._entries: list[Entry] = []
+        self._failures: dict[str, LossbookError] = {}
+        self._written = False
+
+    def work(self, runner: Runner) -> None:
+        """Do the jobs. One that fails does not stop the others."""
+        self.runner, self._entries, self._failures = runner, [], {}
+        for job in self.jobs:
+            try:
+                self._entries += runner.run(job)
+            except MissingError:
+                raise
+            except Exception as error:
+                failure = explained(error, self.store, job.label)
+                self._failures.setdefault(str(failure), failure)
+                if is_full_disk(error):
+                    break
+
+    def publish(self) -> Outcome:
+        file = self._write("failed" if self._failures else "done")
+        results = results_of(self.store, file)
+        rows = {result.entry.slot: result.row for result in results}
+        breaches: dict[str, list[str]] = {}
+        for job in self.jobs:
+            if job.breaches and job.slot in rows and (passed := job.breaches(rows[job.slot])):
+                breaches.setdefault(job.slot, []).extend(passed)
+        outcome = Outcome(
+            run_id=file.id,
+            store=self.store,
+            computed=file.computed,
+            cached=file.cached,
+            results=results,
+            records={record.id: record for record in self.runner.records.values()},
+            notes=file.notes,
+            failures=list(self._failures.values()),
+            breaches=breaches,
+        )
+        if self.request.deliver:
+            self.request.deliver(outcome)
+        return outcome
+
+    def dry_run(self) -> Outcome:
+        steps, failures = plan(self.jobs, self.runner)
+        return Outcome(
+            run_id=self.cache.run_id,
+            store=self.store,
+            computed=sum(step.count or 0 for step in steps if step.state == "would run"),
+            cached=len(self.runner.records),
+            plan=steps,
+            notes=self._notes(),
+            failures=failures,
+        )
+
+    def abandon(self, error: BaseException) -> None:
+        if self._written or self.request.running.dry_run or not self.store.exists:
+            return
+        if isinstance(error, Exception):
+            self._failures.setdefault(str(error), LossbookError(str(error)))
+        with contextlib.suppress(OSError):
+            self.store.create()
+            self._write("failed" if isinstance(error, Exception) else "stopped")
+
+    def _notes(self) -> list[str]:
+        return list(dict.fromkeys([*self.inputs.notes, *self.runner.notes]))
+
+    def _write(self, status: str) -> RunFile:
+        cached = sum(map(self.runner.is_hit, self.runner.records.values()))
+        file = RunFile(
+            id=self.cache.run_id,
+            command=self.request.command,
+            status=status,
+            started_at=self._started_at,
+            finished_at=journal.now(),
+            computed=len(self.runner.records) - cached,
+            cached=cached,
+            host=platform.node(),
+            version=library_version("lossbook"),
+            flow_run_id=self.flow_run_id,
+            schedule=self.schedule,
+            notes=self._notes(),
+            errors=list(self._failures),
+            entries=list({entry.slot: entry for entry in self._entries}.values()),
+        )
+        self._written = True
+        write_run(self.store, file)
+        return file
+
+
+def execute(request: Request, *, in_this_flow: bool = False) -> Outcome:
+    """Carry out a request. With `in_this_flow`, its steps are tasks of the flow that is running, hits included."""
+    run = Run(request)
+    try:
+        run.jobs = list(request.jobs(run.inputs))
+        if request.running.dry_run:
+            return run.dry_run()
+        run.store.create()
+        if in_this_flow:
+            from lossbook.flows.orchestration import work_as_tasks
+
+            return work_as_tasks(run)
+        try:
+            run.work(run.runner)
+        except MissingError as missing:
+            miss = missing.misses[0]
+        else:
+            return run.publish()
+        from lossbook.flows.launching import launch
+
+        return launch(run, miss)
+    except BaseException as error:
+        run.abandon(error)
+        if isinstance(error, OSError) or is_full_disk(error):
+            raise explained(error, run.store, request.command) from error
+        raise
+    finally:
+        loaded.free_models()
+
+
+def is_full_disk(error: BaseException) -> bool:
+    # DuckDB and safetensors pass on the system's words, but not its number.
+    code = getattr(error, "errno", None)
+    return code in (errno.ENOSPC, errno.EDQUOT) or (
+        not isinstance(error, LossbookError) and "No space left on device" in str(error)
+    )
+
+
+def explained(error: BaseException, store: Store, label: str) -> LossbookError:
+    """Any failure as one message. The original stays as its cause, and in the task's log in Prefect."""
+    if isinstance(error, LossbookError):
+        return error
+    if is_full_disk(error):
+        failure = LossbookError(
+            f"The disk is full. The store {store.root} is whole, and keeps every finished step. "
+            "Free some space (see `lossbook gc --help`), then run again."
+        )
+    elif isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+        failure = InputError(f"Cannot use {error.filename}: {error.strerror}. Mend its permissions, or give --store.")
+    else:
+        failure = LossbookError(f"{label}: {type(error).__name__}: {error} (LOSSBOOK_DEBUG=1 shows the traceback.)")
+    failure.__cause__ = error
+    return failure

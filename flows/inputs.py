@@ -1,0 +1,97 @@
+"""The models, tokenizers and sources of one run. Each is resolved and hashed once, and afresh in every run."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from lossbook.store.artifacts import Artifact
+from lossbook.store.errors import InputError, LossbookError
+from lossbook.store.folder import DEFAULT_NAME, Store
+from lossbook.store.keys import digest_of
+from lossbook.store.runs import Entry
+from lossbook.tasks.models.locate import ModelFiles, TokenizerFiles, locate_model, locate_tokenizer
+from lossbook.tasks.sources.locate import Source, locate_source
+from lossbook.tasks.sources.paths import absolute
+from lossbook.tasks.sources.splits import Purpose
+
+Spec = str | os.PathLike[str]
+T = TypeVar("T", ModelFiles, TokenizerFiles, Source)
+
+
+class Inputs:
+    def __init__(self, store: Store, base: Path, *, trust_remote_code: bool = False) -> None:
+        self.store, self.base, self._trust = store, base, trust_remote_code
+        self._project = store.root.parent if store.root.name == DEFAULT_NAME else base
+        self._found: dict[tuple[object, ...], Any] = {}
+        self.notes: list[str] = []
+
+    def model(self, spec: Spec | ModelFiles, *, allow_pickle: bool = False) -> ModelFiles:
+        if isinstance(spec, ModelFiles):
+            return spec
+        text = os.fspath(spec)
+        model = self._once(
+            ("model", text, allow_pickle),
+            lambda: locate_model(text, base=self.base, trust_remote_code=self._trust, allow_pickle=allow_pickle),
+        )
+        return replace(model, tokenizer=model.tokenizer and replace(model.tokenizer, name=model.name))
+
+    def tokenizer(self, spec: Spec | TokenizerFiles) -> TokenizerFiles:
+        if isinstance(spec, TokenizerFiles):
+            return spec
+        text = os.fspath(spec)
+        return self._once(
+            ("tokenizer", text), lambda: locate_tokenizer(text, base=self.base, trust_remote_code=self._trust)
+        )
+
+    def tokenizer_for(self, model: ModelFiles, spec: Spec | TokenizerFiles | None) -> TokenizerFiles:
+        found = self.tokenizer(spec) if spec else model.tokenizer
+        if found is None:
+            raise InputError(f"{model.name} has no tokenizer files. Name a model that has them with --tokenizer.")
+        return found
+
+    def source(self, spec: Spec | Source, purpose: Purpose = "score") -> Source:
+        if isinstance(spec, Source):
+            return spec
+        text = os.fspath(spec)
+        return self._once(("source", text, purpose), lambda: locate_source(text, base=self.base, purpose=purpose))
+
+    def path(self, spec: Spec) -> Path:
+        return absolute(os.fspath(spec), self.base)
+
+    def name_of(self, path: Path) -> str:
+        """A path within the project, so that a name does not depend on the folder that a command is typed in."""
+        root = next((root for root in (self._project, self.base) if path.is_relative_to(root) and path != root), None)
+        return path.relative_to(root).as_posix() if root else str(path)
+
+    def _once(self, key: tuple[object, ...], locate: Callable[[], T]) -> T:
+        if key not in self._found:
+            try:
+                found = locate()
+            except LossbookError as error:
+                self._found[key] = error
+            else:
+                self.notes += getattr(found, "notes", ())
+                path = self.path(found.name)
+                self._found[key] = replace(found, name=self.name_of(path)) if path.exists() else found
+        if isinstance(self._found[key], LossbookError):
+            raise self._found[key]
+        result: T = self._found[key]
+        return result
+
+
+def name_entry(artifact: Artifact, name: str) -> Entry:
+    """Says what an input was called, for the lineage."""
+    slot = digest_of(["input", artifact.digest, name])
+    return Entry(kind="input", slot=slot, digest=artifact.digest, body={"name": name})
+
+
+def model_entries(model: ModelFiles) -> list[Entry]:
+    """The model's row of `models`, and its base's if it is an adapter."""
+    facts = ("name", "location", "architecture", "quantization", "checkpoint_dtype", "context", "parameters", "size")
+    body = {name: getattr(model, name) for name in facts}
+    if model.base:
+        body |= {"base": model.base.name, "base_digest": model.base.digest}
+    entry = Entry(kind="model", slot=digest_of(["model", model.digest, model.name]), digest=model.digest, body=body)
+    return [*(model_entries(model.base) if model.base else []), entry]

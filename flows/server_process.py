@@ -1,0 +1,71 @@
+"""The local server's process: Prefect's own app, and a thread that ends it when nobody has used it for a while.
+
+Both live in one process, so that no kill can leave one without the other.
+"""
+
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+
+from lossbook.flows import server
+
+SERVICES = "PREFECT_SERVER_SERVICES_"
+GRACE_SECONDS = 1.5  # lets the recorder write the last task runs
+
+
+def settings(port: int) -> dict[str, str]:
+    home = server.folder() / "prefect"
+    return {
+        "DO_NOT_TRACK": "1",
+        "PREFECT_HOME": str(home),
+        "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+        "PREFECT_SERVER_API_AUTH_STRING": server.password_file().read_text(),
+        "PREFECT_SERVER_API_HOST": "127.0.0.1",
+        "PREFECT_SERVER_API_PORT": str(port),
+        "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": f"http://127.0.0.1:{port}",
+        "PREFECT_SERVER_UI_API_URL": "/api",
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+        "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui"),
+        "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+        "PREFECT_SERVER_DATABASE_TIMEOUT": "60",
+        f"{SERVICES}TASK_RUN_RECORDER_BATCH_SIZE": "100",
+        f"{SERVICES}TASK_RUN_RECORDER_READ_BATCH_SIZE": "100",
+        f"{SERVICES}TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
+    }
+
+
+def stop_when_idle(idle_seconds: float) -> None:
+    clients, last_used = server.folder() / "clients", time.time()
+    while clients.exists():
+        with server.gate():
+            # A client that came and went between two looks has still touched the folder.
+            last_used = time.time() if server.clients() else max(last_used, clients.stat().st_mtime)
+            if time.time() - last_used > max(idle_seconds, GRACE_SECONDS):
+                end()  # within the gate, so that no client joins a server that is going
+        time.sleep(1)
+    end()
+
+
+def end() -> None:
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(server.STOP_SECONDS)
+    os._exit(1)
+
+
+def main(descriptor: int, idle_seconds: float) -> None:
+    listener = socket.socket(fileno=descriptor)
+    os.environ.update(settings(listener.getsockname()[1]))
+    threading.Thread(target=stop_when_idle, args=(idle_seconds,), daemon=True).start()
+
+    import uvicorn
+    from prefect.server.api.server import create_app
+
+    config = uvicorn.Config(create_app(final=True), log_level="warning", timeout_graceful_shutdown=3)
+    uvicorn.Server(config).run(sockets=[listener])
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), float(sys.argv[2]))

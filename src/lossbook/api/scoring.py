@@ -1,0 +1,117 @@
+"""`evaluate` and `compare`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias, overload
+
+from lossbook.api.calling import Lender, outcome_of, typed
+from lossbook.flows.comparing import compare_request
+from lossbook.flows.inputs import Spec
+from lossbook.flows.scoring import eval_request
+
+if TYPE_CHECKING:
+    import torch
+
+Model: TypeAlias = "Spec | torch.nn.Module"
+Models: TypeAlias = "list[Any] | tuple[Model, ...]"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """A row of the view `perplexity`."""
+
+    score_id: str
+    model: str
+    model_digest: str
+    dataset: str
+    dataset_digest: str
+    protocol: str
+    length: int
+    options: dict[str, Any]
+    dtype: str
+    setting: str
+    tokens: int
+    nll_sum: float
+    perplexity: float
+    ci_low: float | None
+    ci_high: float | None
+    token_stderr: float | None
+    bits_per_byte: float | None
+    word_perplexity: float | None
+    cached: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """A row of the view `comparisons`."""
+
+    score_id: str
+    reference_score_id: str
+    model: str
+    reference: str
+    dataset: str
+    setting: str
+    tokens: int
+    perplexity: float
+    reference_perplexity: float
+    ratio: float
+    ratio_low: float | None
+    ratio_high: float | None
+    kl_mean: float
+    kl_median: float
+    kl_p90: float
+    kl_p99: float
+    kl_max: float
+    same_top: float
+    delta_p_mean: float
+    delta_p_rms: float
+    verdict: str
+    within_limits: bool  # those of `max_kl` and `max_increase`
+    cached: bool
+
+
+@overload
+def evaluate(model: Model, data: Spec, **options: Any) -> Score: ...
+@overload
+def evaluate(model: Models, data: Spec, **options: Any) -> list[Score]: ...
+def evaluate(model: "Model | Models", data: Spec, **options: Any) -> Score | list[Score]:
+    """Score a model on a source; or each of a list of models, giving a list.
+
+    The options are those of `lossbook eval`, with underscores: `protocol="documents"`, `length=512`, `store=...`.
+    `name` is one name, or a list. A model in memory needs `tokenizer`, and is cached only with `version`: a string
+    that you change whenever its hooks or code change.
+    """
+    with Lender() as lender:
+        models, options = _lent(lender, _listed(model), options)
+        scores = [typed(Score, one) for one in outcome_of(eval_request(models, data, **options)).of_kind("score")]
+    return scores if isinstance(model, list | tuple) else scores[0]
+
+
+@overload
+def compare(reference: Model, model: Model, data: Spec, **options: Any) -> Comparison: ...
+@overload
+def compare(reference: Model, model: Models, data: Spec, **options: Any) -> list[Comparison]: ...
+def compare(reference: Model, model: "Model | Models", data: Spec, **options: Any) -> Comparison | list[Comparison]:
+    """Compare a model with a reference, token by token; or each of a list of models, giving a list.
+
+    The options are those of `evaluate`, with `max_kl` and `max_increase`, which set `within_limits`.
+    """
+    with Lender() as lender:
+        (first, *models), options = _lent(lender, [reference, *_listed(model)], options)
+        outcome = outcome_of(compare_request(first, models, data, **options))
+    found = [
+        typed(Comparison, one, within_limits=one.entry.slot not in outcome.breaches)
+        for one in outcome.of_kind("comparison")
+    ]
+    return found if isinstance(model, list | tuple) else found[0]
+
+
+def _listed(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def _lent(lender: Lender, models: Sequence[Model], options: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    version, options["names"] = options.pop("version", None), _listed(options.pop("name", None))
+    if options.get("tokenizer") is not None:
+        options["tokenizer"] = lender.tokenizer(options["tokenizer"])
+    return [lender.model(model, version) for model in models], options

@@ -1,0 +1,75 @@
+"""The command `compare`."""
+
+import itertools
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from lossbook.cli.options import Data, Json, Names, with_options
+from lossbook.cli.outcomes import carry_out
+from lossbook.cli.output import number, print_table, visible
+from lossbook.cli.scoring import Out, Unit, describe
+from lossbook.flows.options import Loading, Running, Scoring
+from lossbook.tasks.sources.reading import Reading
+
+if TYPE_CHECKING:
+    from lossbook.catalog.results import Result
+    from lossbook.flows.execution import Outcome
+
+
+@with_options(Scoring, Reading, Loading, Running, without=("sums_only",))
+def compare(
+    reference: Annotated[str, typer.Argument(metavar="REFERENCE", help="The model to measure against.")],
+    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="Hub ids, folders or .gguf files.")],
+    data: Data,
+    max_kl: Annotated[float | None, typer.Option(metavar="X", help="End with status 3 above this mean KL.")] = None,
+    max_increase: Annotated[
+        float | None, typer.Option(metavar="PERCENT", help="End with status 3 if perplexity rises by more.")
+    ] = None,
+    names: Names = None,
+    out: Out = None,
+    unit: Unit = "nats",
+    json: Json = False,
+    **options: Any,
+) -> None:
+    """Measure how far models are from a reference: KL divergence, top-token agreement and the perplexity ratio.
+
+    \b
+    Example:
+      lossbook compare HuggingFaceTB/SmolLM2-135M smol-q4_0.gguf --data wikitext2 --length 512 --max-kl 0.1
+    """
+    from lossbook.flows.comparing import compare_request
+
+    options |= {"max_kl": max_kl, "max_increase": max_increase, "names": names or (), "out": out, "unit": unit}
+    carry_out(compare_request(reference, models, data, **options), show_comparisons, json=json, kinds=("comparison",))
+
+
+def show_comparisons(outcome: "Outcome") -> None:
+    def title(result: "Result") -> str:
+        row = result.row
+        return f"{describe(row)}; against {row['reference']} (perplexity {number(row['reference_perplexity'])})"
+
+    ordered = sorted(outcome.of_kind("comparison"), key=title)
+    for index, (heading, group) in enumerate(itertools.groupby(ordered, title)):
+        results = list(group)
+        print(end="\n" if index else "")
+        columns = ["model", "perplexity", "KL mean", "median", "p90", "p99", "max", "same top", "Δp rms"]
+        print_table(columns, [_cells(result.row) for result in results], title=heading, right=columns[1:])
+        print()
+        for result in results:
+            print(f"{visible(result.row['model'])}: {_verdict(result.row)}{' (cached)' if result.entry.cached else ''}")
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    kl = [number(row[f"kl_{name}"], 3) for name in ("mean", "median", "p90", "p99", "max")]
+    return [row["model"], number(row["perplexity"]), *kl, f"{row['same_top']:.1%}", f"{row['delta_p_rms']:.1%}"]
+
+
+def _verdict(row: dict[str, Any]) -> str:
+    def change(ratio: float) -> str:
+        return f"{100 * (ratio - 1):+.2f}%"
+
+    if row["verdict"] == "identical":
+        return f"identical on all {row['tokens']:,} tokens."
+    bounds = "" if row["ratio_low"] is None else f" (95%: {change(row['ratio_low'])} to {change(row['ratio_high'])})"
+    return f"{row['verdict']}. Perplexity {change(row['ratio'])}{bounds} over {row['tokens']:,} tokens."

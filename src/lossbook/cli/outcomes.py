@@ -1,0 +1,65 @@
+"""What every computing command does with its request: run it, show what came of it, and choose the exit status."""
+
+import itertools
+import os
+import traceback
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import typer
+
+from lossbook.cli.output import as_json, complain, print_table
+from lossbook.store.errors import InputError
+
+if TYPE_CHECKING:
+    from lossbook.flows.execution import Outcome, Request
+
+LIMIT_PASSED = 3
+
+
+def carry_out(
+    request: "Request", show: Callable[["Outcome"], None], *, json: bool, kinds: tuple[str, ...] | None = None
+) -> None:
+    """With `json`, the results are those of `kinds`, or all."""
+    from lossbook.flows.execution import execute
+
+    outcome = execute(request)
+    if json:
+        results = [result.row for result in outcome.results if kinds is None or result.entry.kind in kinds]
+        whole = {"steps": {"computed": outcome.computed, "cached": outcome.cached}, "results": results}
+        print(as_json(whole | ({} if outcome.plan is None else {"plan": [asdict(step) for step in outcome.plan]})))
+    elif outcome.plan is not None:
+        _show_plan(outcome)
+    elif outcome.results:
+        show(outcome)
+    for note in outcome.notes:
+        complain(note, label="note")
+    if outcome.results and not json:
+        complain(f"{outcome.computed:,} steps computed, {outcome.cached:,} cached.", label=None)
+    for breach in outcome.limits_passed:
+        complain(breach, label="limit passed")
+    for failure in outcome.failures:
+        if os.environ.get("LOSSBOOK_DEBUG"):
+            traceback.print_exception(failure)
+        complain(str(failure))
+    if outcome.failures:
+        # A project's file was good, or it would not have run; what failed in it is work that failed.
+        bad_input = request.command != "run" and all(isinstance(one, InputError) for one in outcome.failures)
+        raise typer.Exit(2 if bad_input else 1)
+    if outcome.breaches:
+        raise typer.Exit(LIMIT_PASSED)
+
+
+def _show_plan(outcome: "Outcome") -> None:
+    for job, steps in itertools.groupby(outcome.plan or [], lambda step: step.job):
+        rows = [(step.step, step.state, _count(step.count), step.reason or "") for step in steps]
+        print_table(["step", "state", "count", "why"], rows, title=job, right=["count"])
+        print()
+    pending = any(step.state != "cached" for step in outcome.plan or [])
+    more = ", and then those whose inputs turn out to differ" if pending else ""
+    print(f"Dry run: {outcome.computed:,} steps would run{more}; {outcome.cached:,} are cached.")
+
+
+def _count(count: int | None) -> str:
+    return "" if count is None else f"{count:,}" if count else "shared"

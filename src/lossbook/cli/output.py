@@ -1,0 +1,94 @@
+"""Printing. Results go to standard output and all else to standard error, and users' text always stays text."""
+
+import json
+import math
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.text import Text
+
+CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+UNWRAPPED = 10_000  # columns: a pipe or a log gets each row on one line
+
+
+def visible(text: object) -> str:
+    """Text with its control characters spelled out, so that a corpus cannot steer the terminal."""
+    return CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), str(text))
+
+
+def complain(message: str, *, label: str | None = "error") -> None:
+    lines = "\n".join(visible(line) for line in message.split("\n"))
+    print(f"{label}: {lines}" if label else lines, file=sys.stderr)
+
+
+def console() -> "Console":
+    from rich.console import Console
+
+    return Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else UNWRAPPED)
+
+
+def number(value: float | None, digits: int = 5) -> str:
+    """About `digits` significant digits, without an exponent for ordinary sizes."""
+    if value is None:
+        return "-"
+    if value == 0 or not 1e-5 <= abs(value) < 1e9:
+        return f"{value:.{digits}g}"
+    return f"{value:,.{max(0, digits - 1 - math.floor(math.log10(abs(value))))}f}"
+
+
+def interval(low: float | None, high: float | None, digits: int = 4) -> str:
+    return "-" if low is None else f"{number(low, digits)} to {number(high, digits)}"
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.{0 if unit == 'B' else 1}f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"
+
+
+def print_table(
+    columns: Sequence[str],
+    rows: Iterable[Sequence["str | Text"]],
+    *,
+    title: str | None = None,
+    right: Iterable[str] = (),
+) -> None:
+    """The columns named in `right` hold numbers, which are aligned and never wrapped."""
+    from rich import box
+    from rich.table import Table
+    from rich.text import Text
+
+    numeric = set(right)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for name in columns:
+        justify: Any = "right" if name in numeric else "left"
+        table.add_column(Text(visible(name)), justify=justify, no_wrap=name in numeric, overflow="fold")
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else Text(visible(cell)) for cell in row))
+    if title:
+        console().print(Text(visible(title), style="bold"))
+    console().print(table)
+
+
+def as_json(value: Any, *, indent: int | None = None) -> str:
+    return json.dumps(_strict(value), indent=indent, ensure_ascii=False)
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no infinity, dates or decimals."""
+    if isinstance(value, dict):
+        return {str(name): _strict(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    if isinstance(value, float | Decimal):
+        return float(value) if math.isfinite(value) else None
+    if value is None or isinstance(value, str | int):
+        return value
+    return value.isoformat() if hasattr(value, "isoformat") else str(value)

@@ -1,0 +1,82 @@
+"""The command `sql`."""
+
+import csv
+import sys
+from collections.abc import Iterator
+from decimal import Decimal
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from lossbook.cli.options import StoreFolder
+from lossbook.cli.output import as_json, complain, print_table
+from lossbook.flows.options import check_choice
+
+if TYPE_CHECKING:
+    from lossbook.store.folder import Store
+
+TABLE_ROWS = 1000
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def sql(
+    query: Annotated[str, typer.Argument(metavar="QUERY", help="One SELECT, or - to read it from standard input.")],
+    format: Annotated[str, typer.Option(metavar="table|csv|json", help="How to print the rows.")] = "table",
+    exact: Annotated[
+        bool, typer.Option("--exact", help="In CSV, do not put ' before text that a spreadsheet would run.")
+    ] = False,
+    store: StoreFolder = None,
+) -> None:
+    """Query the catalog. This cannot change the store.
+
+    \b
+    Example:
+      lossbook sql "SELECT model, dataset, perplexity FROM perplexity ORDER BY perplexity"
+      lossbook sql "SHOW TABLES"
+    """
+    from lossbook.store.folder import Store
+
+    check_choice("format", format, ["table", "csv", "json"])
+    print_query(Store.find(store), sys.stdin.read() if query == "-" else query, format, exact=exact)
+
+
+def print_query(store: "Store", query: str, form: str, *, exact: bool = False) -> None:
+    from lossbook.catalog.querying import users_rows
+
+    with users_rows(store, query) as (names, rows):
+        if form == "json":
+            print("[", end="")
+            for index, row in enumerate(rows):
+                print(",\n" if index else "", as_json(dict(zip(names, row, strict=True))), sep="", end="")
+            print("]")
+        elif form == "csv":
+            # Without a carriage return among the line ends, the writer would leave one in a cell unquoted.
+            writer = csv.writer(sys.stdout, lineterminator="\r\n")
+            writer.writerows([_csv_cell(value, exact) for value in row] for part in ([names], rows) for row in part)
+        else:
+            _print_rows(names, rows)
+
+
+def _print_rows(names: list[str], rows: Iterator[list[Any]]) -> None:
+    shown = [row for _, row in zip(range(TABLE_ROWS), rows, strict=False)]
+    numeric = [
+        name for index, name in enumerate(names) if any(type(row[index]) in (int, float, Decimal) for row in shown)
+    ]
+    print_table(names, ([_table_cell(value) for value in row] for row in shown), right=numeric)
+    if next(rows, None) is not None:
+        complain(f"These are the first {TABLE_ROWS:,} rows. --format csv or json prints all.", label="note")
+
+
+def _table_cell(value: Any) -> str:
+    if isinstance(value, list | dict):
+        return as_json(value)
+    return "NULL" if value is None else f"{value:.7g}" if isinstance(value, float) else str(value)
+
+
+def _csv_cell(value: Any, exact: bool) -> Any:
+    if isinstance(value, list | dict):
+        return as_json(value)
+    is_formula = isinstance(value, str) and (
+        value.startswith(FORMULA_STARTS) or value.lstrip().startswith(FORMULA_STARTS)
+    )
+    return f"'{value}" if is_formula and not exact else value

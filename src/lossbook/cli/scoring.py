@@ -1,0 +1,112 @@
+"""The commands `eval` and `demo`."""
+
+import itertools
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from lossbook.cli.options import Data, Json, Names, with_options
+from lossbook.cli.outcomes import carry_out
+from lossbook.cli.output import interval, number, print_table
+from lossbook.cli.querying import print_query
+from lossbook.flows.options import Loading, Running, Scoring
+from lossbook.tasks.sources.reading import Reading
+
+if TYPE_CHECKING:
+    from lossbook.catalog.results import Result
+    from lossbook.flows.execution import Outcome
+
+Out = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Write the losses as a .parquet table or a .safetensors matrix.")
+]
+Unit = Annotated[str, typer.Option(metavar="nats|bits", help="The unit of the losses in --out.")]
+
+
+@with_options(Scoring, Reading, Loading, Running)
+def evaluate(
+    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="Hub ids, folders or .gguf files.")],
+    data: Data,
+    names: Names = None,
+    out: Out = None,
+    unit: Unit = "nats",
+    json: Json = False,
+    **options: Any,
+) -> None:
+    """Score models on a source, token by token.
+
+    \b
+    Example:
+      lossbook eval distilbert/distilgpt2 --data wikitext2 --length 1024
+    """
+    from lossbook.flows.scoring import eval_request
+
+    carry_out(eval_request(models, data, names=names or (), out=out, unit=unit, **options), show_scores, json=json)
+
+
+@with_options(Loading, Running, without=("allow_pickle", "trust_remote_code", "max_memory", "dask", "workers"))
+def demo(json: Json = False, **options: Any) -> None:
+    """Score two small models on Python's own docs and source, then ask for the result in SQL.
+
+    \b
+    Example:
+      lossbook demo
+    """
+    from lossbook.flows.demo import QUERY, demo_request
+
+    def show(outcome: "Outcome") -> None:
+        show_scores(outcome)
+        print(f'\nEvery result is in the catalog, down to the token. For example:\n\n$ lossbook sql "{QUERY}"\n')
+        print_query(outcome.store, QUERY, "table")
+
+    carry_out(demo_request(**options), show, json=json)
+
+
+def describe(row: dict[str, Any]) -> str:
+    options = [name if value is True else f"{name} {value}" for name, value in row["options"].items()]
+    return f"{row['dataset']}: " + ", ".join([row["protocol"], f"length {row['length']}", *options]).replace("_", "-")
+
+
+def show_scores(outcome: "Outcome") -> None:
+    def title(result: "Result") -> str:
+        return describe(result.row)
+
+    for index, (heading, group) in enumerate(itertools.groupby(sorted(outcome.of_kind("score"), key=title), title)):
+        results = list(group)
+        columns = ["model", "perplexity", "95% interval", "bits/byte", "tokens", "score_id", "took"]
+        print(end="\n" if index else "")
+        print_table(columns, map(_cells, results), title=heading, right=columns[1:])
+        if len({result.row["setting"] for result in results}) > 1:
+            print("These models were scored on different tokens, so compare bits/byte rather than perplexity.")
+        for result in results:
+            if result.row["protocol"] == "rows":
+                _show_parts(outcome, result.row)
+
+
+def _cells(result: "Result") -> list[str]:
+    row = result.row
+    return [
+        row["model"],
+        number(row["perplexity"]),
+        interval(row["ci_low"], row["ci_high"]),
+        number(row["bits_per_byte"], 4),
+        f"{row['tokens']:,}",
+        row["score_id"],
+        "cached" if result.entry.cached else f"{row['seconds']:,.1f} s",
+    ]
+
+
+def _show_parts(outcome: "Outcome", row: dict[str, Any]) -> None:
+    from lossbook.catalog.lookups import perplexity_by_part
+
+    if parts := perplexity_by_part(outcome.store, row["score_id"]):
+        cells = [
+            [part["part"], f"{part['rows']:,}", f"{part['tokens']:,}", number(part["perplexity"])] for part in parts
+        ]
+        print()
+        print_table(
+            ["part", "rows", "tokens", "perplexity"],
+            cells,
+            title=f"{row['model']}, by part",
+            right=["rows", "tokens", "perplexity"],
+        )

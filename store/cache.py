@@ -1,0 +1,120 @@
+"""Looking a call up, and performing it exactly once.
+
+The order of a commit is: lock the key, look again, write the objects, write the record. There is no stored "running"
+state, so a run can be killed at any point, and the next one needs no repair.
+"""
+
+import contextlib
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lossbook.store import journal
+from lossbook.store.artifacts import Artifact, Stored
+from lossbook.store.errors import LossbookError
+from lossbook.store.folder import GoneError, Store
+from lossbook.store.records import Record, records_of, write_record
+from lossbook.store.steps import Call, Output, join, library_version
+
+
+@dataclass(frozen=True)
+class Cache:
+    """A store as one run sees it."""
+
+    store: Store
+    run_id: str
+    force: bool = False  # only this run's own records are hits
+    across_versions: bool = False
+    needed: frozenset[str] = frozenset()  # objects that must really be there, even if `gc` took them on purpose
+
+    def find(self, call: Call) -> Record | None:
+        """The record that answers the call, if there is one and its objects are whole."""
+        record = self._newest(call)
+        return record if record and all(map(self._is_sound, record.made)) else None
+
+    def why_missing(self, call: Call) -> str | None:
+        """Why a call that has been made before is not a hit. None for a new call."""
+        earlier = next(records_of(self.store, call.action), None)
+        if earlier is None:
+            return None
+        if self.force:
+            return "--force was given"
+        if self._newest(call):
+            return "a file of its output is missing or cut short"
+        changes = ", ".join(
+            f"{name} {earlier.libraries.get(name, 'absent')} is now {version}"
+            for name, version in call.libraries.items()
+            if earlier.libraries.get(name) != version
+        )
+        return f"only a library changed ({changes}); --reuse-across-versions accepts the old result"
+
+    def perform(self, calls: Sequence[Call]) -> int:
+        """Compute those of `calls`, the pieces of one `Call.split`, that are missing. Return how many that was."""
+        wanted = {call.key: call for call in calls}
+        with contextlib.ExitStack() as locks:
+            for key in sorted(wanted):  # one order for everyone, so no deadlock
+                locks.enter_context(self.store.lock(key, waiting_for=f"the same {calls[0].step.name} step"))
+            missing = [call for call in wanted.values() if not self.find(call)]
+            if missing:
+                self._compute(missing)
+        return len(missing)
+
+    def _newest(self, call: Call) -> Record | None:
+        other_version = None
+        for record in records_of(self.store, call.action):
+            if self.force and record.run_id != self.run_id:
+                continue
+            if record.key == call.key:
+                return record
+            if self.across_versions and other_version is None and all(map(self._is_sound, record.made)):
+                other_version = record
+        return other_version
+
+    def _is_sound(self, artifact: Stored) -> bool:
+        return self.store.has(artifact) or (artifact.file not in self.needed and self.store.was_collected(artifact))
+
+    def _compute(self, calls: list[Call]) -> None:
+        whole = join(calls)
+        self._check(whole)
+        started = time.monotonic()
+        result = whole.step.function(self.store, **whole.arguments)
+        for call, output in zip(calls, [result] if isinstance(result, Output) else result, strict=True):
+            seconds, started = time.monotonic() - started, time.monotonic()
+            # Byproducts go first, so that a kill in between cannot leave them to be computed again. They take no
+            # lock, which could deadlock; at worst a race leaves two records of the same thing.
+            for other, byproduct in output.byproducts:
+                if not self.find(other):
+                    self._commit(other, byproduct, seconds)
+            self._commit(call, output, seconds)
+
+    def _check(self, call: Call) -> None:
+        stored = [item for items in call.inputs.values() for item in items if isinstance(item, Stored)]
+        if gone := frozenset(item.file for item in stored if not self.store.has(item)):
+            raise GoneError(gone)
+        for name, version in call.libraries.items():
+            if library_version(name) != version:
+                raise LossbookError(
+                    f"This worker has {name} {library_version(name)}, but the run was planned with {version}. "
+                    "Install the same versions on every machine."
+                )
+
+    def _commit(self, call: Call, output: Output, seconds: float) -> None:
+        record = Record(
+            key=call.key,
+            step=call.step.name,
+            version=call.step.version,
+            inputs={
+                name: [Artifact(kind=item.kind, digest=item.digest) for item in items]
+                for name, items in call.inputs.items()
+            },
+            parameters=call.parameters,
+            libraries=call.libraries,
+            output=output.artifact,
+            pieces=list(output.pieces),
+            facts=output.facts,
+            details=output.details,
+            run_id=self.run_id,
+            created_at=journal.now(),
+            seconds=round(seconds, 3),
+        )
+        write_record(self.store, call.action, record)

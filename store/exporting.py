@@ -1,0 +1,53 @@
+"""Files that leave the store. They are copies, so that editing one cannot harm the store."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from lossbook.store.artifacts import Stored
+from lossbook.store.errors import InputError, LossbookError
+from lossbook.store.folder import Store
+from lossbook.store.hashing import file_digest, hash_file
+
+
+def check_target(target: Path, suffixes: tuple[str, ...] = (), *, inputs: tuple[Path, ...] = ()) -> None:
+    """Refuse an output path before the work that would fill it."""
+    if suffixes and target.suffix.lower() not in suffixes:
+        raise InputError(f"Cannot tell what to write to {target.name}. End its name with {' or '.join(suffixes)}.")
+    if target.is_dir():
+        raise InputError(f"{target} is a folder. Give --out the name of a file.")
+    if target.exists() and any(target.samefile(path) for path in inputs):
+        raise InputError(f"{target} is also an input, and would be lost. Give --out another name.")
+    parent = next(folder for folder in target.absolute().parents if folder.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise InputError(f"Cannot write {target}: {parent} is not a folder that you may write to. Choose another.")
+
+
+@contextlib.contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """A temporary name beside `target` that replaces it if the block ends well."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    temporary = target.with_name(f".{os.getpid()}.{target.name}")
+    try:
+        yield temporary
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def is_copy(artifact: Stored, target: Path) -> bool:
+    return (
+        target.is_file() and target.stat().st_size == artifact.size and file_digest(target) == Path(artifact.file).stem
+    )
+
+
+def export(store: Store, artifact: Stored, target: Path) -> None:
+    """Copy an object to `target`, unless that already holds the same bytes."""
+    if is_copy(artifact, target):
+        return
+    with replacing(target) as temporary:
+        shutil.copyfile(store.path(artifact), temporary)
+        if hash_file(temporary) != Path(artifact.file).stem:
+            raise LossbookError(f"{artifact.file} is damaged. Run `lossbook verify`, then this command again.")

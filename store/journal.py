@@ -1,0 +1,66 @@
+"""The store's JSON files, records and runs, which are added and never edited.
+
+Each is named after its time and its own digest, so names sort by age, damage can be seen, and two stores merge by
+copying. Each new file also leaves a note in `unpublished/`, which lets the catalog catch up without listing them all.
+"""
+
+import json
+import os
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+from blake3 import blake3
+
+from lossbook.store.folder import Store
+
+ID_LENGTH = 16
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="microseconds")
+
+
+def append(store: Store, folder: str, body: dict[str, Any]) -> str:
+    """Add a file to `folder`, and return its name within the store."""
+    content = json.dumps(body, separators=(",", ":"), allow_nan=False).encode()
+    name = f"{folder}/{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{blake3(content).hexdigest()[:ID_LENGTH]}.json"
+    add(store, name, content)
+    return name
+
+
+def add(store: Store, name: str, content: bytes) -> None:
+    # The note comes first: a note without its file is ignored, but a file without its note would never be published.
+    (store.root / "unpublished" / name.replace("/", "+")).touch()
+    store.write(name, content)
+
+
+def id_of(name: str) -> str:
+    return name.removesuffix(".json")[-ID_LENGTH:]
+
+
+def read(store: Store, name: str) -> bytes | None:
+    """The file's bytes, or None if it is missing or no longer matches its name."""
+    try:
+        content = (store.root / name).read_bytes()
+    except FileNotFoundError:
+        return None
+    return content if blake3(content).hexdigest()[:ID_LENGTH] == id_of(name) else None
+
+
+def names(store: Store, folder: str) -> Iterator[str]:
+    """Every file below `folder`."""
+    for parent, _, files in os.walk(store.root / folder):
+        within = os.path.relpath(parent, store.root).replace(os.sep, "/")
+        yield from (f"{within}/{file}" for file in files if file.endswith(".json") and not file.startswith("."))
+
+
+def unpublished(store: Store) -> list[str]:
+    """The files that the catalog has not taken in yet."""
+    noted = (note.name.replace("+", "/") for note in (store.root / "unpublished").iterdir())
+    return [name for name in noted if name.endswith(".json") and (store.root / name).is_file()]
+
+
+def mark_published(store: Store, published: list[str]) -> None:
+    for name in published:
+        (store.root / "unpublished" / name.replace("/", "+")).unlink(missing_ok=True)

@@ -1,0 +1,74 @@
+"""Records: what one step took and made. A record is at once the cache entry and the lineage."""
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from lossbook.store import journal
+from lossbook.store.artifacts import Artifact, Stored
+from lossbook.store.folder import Store
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    id: str = ""  # from the file's name, once written
+    key: str
+    step: str
+    version: int
+    inputs: dict[str, list[Artifact]]
+    parameters: dict[str, Any]
+    libraries: dict[str, str]
+    output: Stored
+    pieces: list[Stored]  # what the output lists or sums up, such as its shards
+    facts: dict[str, Any]  # small results, such as sums and counts
+    details: dict[str, Any]  # recorded but not keyed, such as the device
+    run_id: str
+    created_at: str
+    seconds: float
+
+    @property
+    def made(self) -> list[Stored]:
+        return [self.output, *self.pieces]
+
+
+def _folder(action: str) -> str:
+    # Records that differ only in library versions share a folder, so a miss can say that this was the reason.
+    return f"records/{action[:2]}/{action}"
+
+
+def write_record(store: Store, action: str, record: Record) -> Record:
+    body = asdict(record)
+    del body["id"]
+    return replace(record, id=journal.id_of(journal.append(store, _folder(action), body)))
+
+
+def read_record(store: Store, name: str) -> Record | None:
+    """The record in the file `name`, or None if the file is damaged."""
+    content = journal.read(store, name)
+    if content is None:
+        return None
+    body = json.loads(content)
+    body["inputs"] = {role: [Artifact(**item) for item in items] for role, items in body["inputs"].items()}
+    body["output"] = Stored(**body["output"])
+    body["pieces"] = [Stored(**piece) for piece in body["pieces"]]
+    return Record(id=journal.id_of(name), **body)
+
+
+def records_of(store: Store, action: str) -> Iterator[Record]:
+    """The sound records of one action, newest first."""
+    folder = _folder(action)
+    try:
+        files = os.listdir(store.root / folder)  # noqa: PTH208 - a hit on a long score comes here for every shard
+    except FileNotFoundError:
+        return
+    for file in sorted(files, reverse=True):
+        if record := read_record(store, f"{folder}/{file}"):
+            yield record
+
+
+def all_records(store: Store) -> Iterator[Record]:
+    for name in journal.names(store, "records"):
+        if record := read_record(store, name):
+            yield record

@@ -1,0 +1,134 @@
+"""Steps: plain functions with a version, and the keys of their calls.
+
+A step takes the store and keyword arguments. Arguments that are artifacts become lineage edges, and all others,
+defaults included, become keyed parameters; so the key and the lineage cannot disagree, and nothing can be forgotten.
+Raise a step's version whenever the same arguments would give another output.
+"""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Concatenate, Generic, ParamSpec
+
+from lossbook.store.artifacts import Artifact, Stored
+from lossbook.store.folder import Store
+from lossbook.store.keys import digest_of, plain
+
+P = ParamSpec("P")
+
+
+class Unkeyed:
+    """Base of arguments that say how to compute, such as the device, and cannot change what is computed."""
+
+
+@dataclass(frozen=True)
+class Output:
+    """What a step returns. See `Record` for the fields."""
+
+    artifact: Stored
+    pieces: Sequence[Stored] = ()
+    facts: dict[str, Any] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)
+    byproducts: Sequence[tuple["Call", "Output"]] = ()  # other calls that the same pass answered
+
+
+@dataclass(frozen=True, eq=False)
+class Step(Generic[P]):
+    """Calling a step computes nothing: it returns a `Call`, which can be looked up or performed."""
+
+    function: Callable[Concatenate[Store, P], Output | Iterator[Output]]
+    version: int
+    libraries: tuple[str, ...]
+    each: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> "Call":
+        bound = inspect.signature(self.function).bind(None, *args, **kwargs)
+        bound.apply_defaults()
+        arguments = dict(list(bound.arguments.items())[1:])
+        needed = [*self.libraries, *(name for value in arguments.values() for name in getattr(value, "libraries", ()))]
+        return Call(self, arguments, {name: library_version(name) for name in needed if self.libraries})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A worker imports its own copy, so that what the step's module keeps, such as a loaded model, is kept.
+        return _import_step, (self.function.__module__, self.name)
+
+
+def step(
+    *, version: int, libraries: tuple[str, ...] = (), each: tuple[str, ...] = ()
+) -> Callable[[Callable[Concatenate[Store, P], Output | Iterator[Output]]], Step[P]]:
+    """Declare a step.
+
+    `libraries` names the packages whose versions define its result; an input may add its own, such as a dequantizer.
+    `each` names list arguments of equal length. Each item then has a key and a record of its own, and the function
+    yields one output for each, in order. It gets only the items that are missing, and may batch across them.
+    """
+    return lambda function: Step(function, version, libraries, each)
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """A step with its arguments."""
+
+    step: Step[...]
+    arguments: dict[str, Any]
+    libraries: dict[str, str]
+
+    @functools.cached_property
+    def inputs(self) -> dict[str, list[Artifact]]:
+        found = {name: value if isinstance(value, list) else [value] for name, value in self.arguments.items()}
+        return {name: items for name, items in found.items() if items and isinstance(items[0], Artifact)}
+
+    @functools.cached_property
+    def parameters(self) -> dict[str, Any]:
+        return {
+            name: plain(value)
+            for name, value in self.arguments.items()
+            if name not in self.inputs and not isinstance(value, Unkeyed)
+        }
+
+    @functools.cached_property
+    def action(self) -> str:
+        """The key without the library versions."""
+        inputs = {name: [item.digest for item in items] for name, items in self.inputs.items()}
+        return digest_of([self.step.name, self.step.version, inputs, self.parameters])
+
+    @functools.cached_property
+    def key(self) -> str:
+        return digest_of([self.action, self.libraries])
+
+    def split(self) -> list["Call"]:
+        """One call for each item of the step's `each` arguments."""
+        each = self.step.each
+        if not each:
+            return [self]
+        rows = zip(*(self.arguments[name] for name in each), strict=True)
+        items = ({name: [item] for name, item in zip(each, row, strict=True)} for row in rows)
+        return [Call(self.step, self.arguments | item, self.libraries) for item in items]
+
+
+def join(calls: Sequence[Call]) -> Call:
+    """The inverse of `Call.split`."""
+    first = calls[0]
+    items = {name: [item for call in calls for item in call.arguments[name]] for name in first.step.each}
+    return Call(first.step, first.arguments | items, first.libraries)
+
+
+@functools.cache
+def library_version(name: str) -> str:
+    """The installed version, found without importing the package."""
+    from importlib import metadata
+
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return "absent"
+
+
+def _import_step(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)

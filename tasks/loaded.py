@@ -1,0 +1,95 @@
+"""What this process has loaded: a few tokenizers, and one model, which is freed before the next one loads.
+
+It lives in an importable module because that is the only place where a Dask worker keeps anything between tasks.
+"""
+
+from __future__ import annotations
+
+import gc
+import sys
+import threading
+from typing import TYPE_CHECKING, Any
+
+from lossbook.tasks.engine.checkpoint import Checkpoint
+from lossbook.tasks.models.locate import ModelFiles, TokenizerFiles
+from lossbook.tasks.placement import Placement, best_device
+
+if TYPE_CHECKING:
+    from lossbook.tasks.engine.engine import Engine
+    from lossbook.tasks.text.encoder import Encoder
+
+TOKENIZERS_KEPT = 4
+
+lent: dict[str, Any] = {}  # the caller's own models and tokenizers, by digest, for the length of a run
+_encoders: dict[str, Encoder] = {}
+_engines: dict[tuple[str, str, Placement], Engine] = {}
+_encoder_lock = threading.Lock()
+_engine_lock = threading.RLock()
+
+
+def encoder(tokenizer: TokenizerFiles) -> Encoder:
+    from lossbook.tasks.text.encoder import Encoder
+    from lossbook.tasks.text.loading import load_tokenizer
+
+    with _encoder_lock:
+        if tokenizer.digest not in _encoders:
+            if len(_encoders) >= TOKENIZERS_KEPT:
+                del _encoders[next(iter(_encoders))]
+            found = lent.get(tokenizer.digest) or load_tokenizer(
+                tokenizer.folder,
+                name=tokenizer.name,
+                gguf_file=tokenizer.gguf_file,
+                trust_remote_code=tokenizer.trust_remote_code,
+            )
+            _encoders[tokenizer.digest] = Encoder(found)
+        return _encoders[tokenizer.digest]
+
+
+def engine(model: ModelFiles, dtype: str, placement: Placement, *, beside: ModelFiles | None = None) -> Engine:
+    """The model, ready to score. Any other is freed first, except `beside`."""
+    key = (model.digest, dtype, placement)
+    with _engine_lock:
+        if key not in _engines:
+            free_models(keep=beside)
+            _engines[key] = _load(model, dtype, placement)
+        return _engines[key]
+
+
+def free_models(keep: ModelFiles | None = None) -> None:
+    with _engine_lock:
+        unwanted = [key for key in _engines if keep is None or key[0] != keep.digest]
+        for key in unwanted:
+            del _engines[key]
+        if unwanted:
+            gc.collect()
+            torch = sys.modules["torch"]
+            if torch.cuda.is_initialized():
+                torch.cuda.empty_cache()
+            elif torch.backends.mps.is_available():
+                torch.mps.empty_cache()
+
+
+def checkpoint_of(model: ModelFiles) -> Checkpoint | None:
+    """Where the engine finds the model's files. None for a model in memory."""
+    if model.digest in lent:
+        return None
+    return Checkpoint(
+        name=model.name,
+        folder=str(model.folder),
+        gguf_file=model.gguf_file,
+        adapter=str(model.adapter) if model.adapter else None,
+        trust_remote_code=model.trust_remote_code,
+        allow_pickle=model.allow_pickle,
+    )
+
+
+def _load(model: ModelFiles, dtype: str, placement: Placement) -> Engine:
+    from lossbook.tasks.engine.engine import Engine
+    from lossbook.tasks.engine.loading import load_model
+
+    checkpoint = checkpoint_of(model)
+    if checkpoint is None:
+        return Engine(lent[model.digest], name=model.name, batch_tokens=placement.batch_tokens, owned=False)
+    device = placement.device or best_device(probe_again=True)
+    module = load_model(checkpoint, device=device, dtype=dtype, max_memory=dict(placement.max_memory) or None)
+    return Engine(module, name=model.name, batch_tokens=placement.batch_tokens)

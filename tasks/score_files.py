@@ -1,0 +1,86 @@
+"""Scores as files of the user's own: a parquet table, or a safetensors matrix with a row for each document."""
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from lossbook.store.exporting import replacing
+from lossbook.store.folder import Store
+from lossbook.store.records import Record
+from lossbook.tasks.tables import numbers, read_batches
+from lossbook.tasks.token_files.tensors import Tensor, write_tensors
+
+Scored = tuple[dict[str, Any], Record]  # a row of `perplexity`, and the record of its score
+IN_NATS = ("nll", "entropy", "nll_sum")
+
+
+def write_scores(store: Store, scores: Sequence[Scored], target: Path, unit: str) -> None:
+    scale = 1 / math.log(2) if unit == "bits" else 1.0
+    with replacing(target) as path:
+        if target.suffix.lower() == ".parquet":
+            _write_table(store, scores, path, unit, scale)
+        else:
+            matrices = {
+                "nll" if len(scores) == 1 else row["model"]: _matrix(store, row, record, scale)
+                for row, record in scores
+            }
+            write_tensors(path, matrices, {"unit": unit, "score_ids": [row["score_id"] for row, _ in scores]})
+
+
+def _write_table(store: Store, scores: Sequence[Scored], path: Path, unit: str, scale: float) -> None:
+    """The rows of `token_nll`; or, for a score that keeps only sums, those of `document_nll`."""
+
+    def tables() -> Iterator[pa.Table]:
+        for row, record in scores:
+            for batch in read_batches(store, record.made[-1]):
+                columns = {name: pa.repeat(row[name], len(batch)) for name in ("score_id", "model")}
+                for name, column in zip(batch.schema.names, batch.columns, strict=True):
+                    scaled = pc.multiply(column, pa.scalar(scale, column.type)) if name in IN_NATS else column
+                    columns["top_correct" if name == "top" else name] = scaled
+                yield pa.table(columns, metadata={"unit": unit})
+
+    found = tables()
+    first = next(found)
+    with pq.ParquetWriter(path, first.schema, compression="zstd") as file:
+        file.write_table(first)
+        for table in found:
+            file.write_table(table)
+
+
+def _matrix(store: Store, row: dict[str, Any], record: Record, scale: float) -> Tensor:
+    """Column j holds the loss of the token at offset j + 1. In a stream, and in `rolling`, see docs/scoring.md."""
+    count = pq.read_metadata(store.path(record.output)).num_rows
+    width = row["length"] - 1
+    if row["protocol"] == "rolling":  # nothing is cut, and the first token is scored too
+        width = max(int(pc.max(batch["tokens"]).as_py()) for batch in read_batches(store, record.output, ["tokens"]))
+
+    def lines() -> Iterator[NDArray[np.float32]]:
+        line, at = np.full(width, np.nan, np.float32), 0
+        for index, columns, nll in _cells(store, row, record):
+            while at < index:
+                yield line
+                line, at = np.full(width, np.nan, np.float32), at + 1
+            line[columns] = nll * scale
+        yield line
+        yield from (np.full(width, np.nan, np.float32) for _ in range(at + 1, count))
+
+    return Tensor("F32", (count, width), lines())
+
+
+def _cells(store: Store, row: dict[str, Any], record: Record) -> Iterator[tuple[int, NDArray[Any], NDArray[Any]]]:
+    stride = row["options"].get("stride", row["length"])
+    for batch in read_batches(store, record.pieces[0], ["document", "window_index", "position", "nll"]):
+        in_stream = batch["document"].null_count > 0
+        index, position = numbers(batch["window_index" if in_stream else "document"]), numbers(batch["position"])
+        columns = position - (index * stride if in_stream else 0) - (row["protocol"] != "rolling")
+        bounds = np.flatnonzero(np.diff(index)) + 1
+        parts = (np.split(values, bounds) for values in (index, columns, numbers(batch["nll"])))
+        for indices, some_columns, nll in zip(*parts, strict=True):
+            yield int(indices[0]), some_columns, nll

@@ -1,0 +1,162 @@
+"""Steps that compare a model with a reference.
+
+The reference's final hidden states are cached, not its logits, which are 30 to 80 times larger. With its output head
+they give its whole distribution back exactly, so each further model is compared without running the reference.
+Every pass also commits the model's own losses, so that `eval` afterwards computes nothing.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from lossbook.store.artifacts import Stored
+from lossbook.store.errors import InputError
+from lossbook.store.folder import Store
+from lossbook.store.keys import digest_of
+from lossbook.store.steps import Call, Output, step
+from lossbook.tasks import loaded
+from lossbook.tasks.models.locate import ModelFiles
+from lossbook.tasks.placement import Placement
+from lossbook.tasks.steps.scoring import LIBRARIES, score
+
+if TYPE_CHECKING:
+    from lossbook.tasks.engine.engine import Engine
+    from lossbook.tasks.engine.windows import Losses, Window
+
+
+@step(version=1)
+def match_vocabularies(store: Store, *, reference: Stored, other: Stored) -> Output:
+    """How many ids mean different tokens. Added tokens are let pass, since fine-tunes rename the reserved ones."""
+    import pyarrow as pa
+
+    from lossbook.tasks.tables import put_table, read_rows
+
+    pairs = list(itertools.zip_longest(read_rows(store, reference), read_rows(store, other)))
+    differing = [
+        index
+        for index, pair in enumerate(pairs)
+        if not any(row and row["added"] for row in pair) and (None in pair or pair[0]["token"] != pair[1]["token"])
+    ]
+    listing = put_table(store, "vocabulary_match", pa.schema([("token_id", pa.int32())]), {"token_id": differing})
+    return Output(listing, facts={"differing": len(differing)})
+
+
+@step(version=1, libraries=LIBRARIES)
+def reference_head(store: Store, *, model: ModelFiles, dtype: str, placement: Placement) -> Output:
+    """The reference's output head. It is not `usable` where it fails the engine's check."""
+    from lossbook.tasks.engine.head_file import save_head
+    from lossbook.tasks.token_files.tensors import write_tensors
+
+    head = loaded.engine(model, dtype, placement).head
+    with store.temporary(".safetensors") as path:
+        if head:
+            save_head(head, loaded.checkpoint_of(model), path)
+        else:
+            write_tensors(path, {})
+        # The file may only name a tensor of the checkpoint, so its bytes alone do not stand for the head.
+        saved = store.put(path, "head")
+    return Output(replace(saved, digest=digest_of([saved.digest, model.digest])), facts={"usable": head is not None})
+
+
+@step(version=1, libraries=LIBRARIES, each=("shards",))
+def reference_states(
+    store: Store, *, shards: list[Stored], model: ModelFiles, dtype: str, trim: int | None, placement: Placement
+) -> Iterator[Output]:
+    """What the reference's head reads at each scored position."""
+    from lossbook.tasks.states import put_states
+
+    engine = loaded.engine(model, dtype, placement)
+    if engine.head is None:
+        raise InputError(f"The head of {model.name} passed its check once, but not on this machine. Pass --force.")
+    scoring = score(shards=shards, model=model, dtype=dtype, trim=trim, per_token=True, placement=placement)
+    return _passes(store, engine, scoring, partial(engine.score, vocabulary=trim, keep_hidden=True), put_states)
+
+
+@step(version=1, libraries=LIBRARIES, each=("shards", "states"))
+def diverge(
+    store: Store,
+    *,
+    shards: list[Stored],
+    states: list[Stored],
+    head: Stored,
+    reference: ModelFiles,
+    model: ModelFiles,
+    dtype: str,
+    shared: int,
+    trim: int | None,
+    placement: Placement,
+) -> Iterator[Output]:
+    """KL(reference ‖ model), top-token agreement and Δp for each scored token, over the first `shared` ids."""
+    from lossbook.tasks.engine.head_file import load_head
+    from lossbook.tasks.losses import put_divergences
+    from lossbook.tasks.states import with_states
+
+    engine = loaded.engine(model, dtype, placement)
+    device = str(engine.head.weight.device if engine.head else engine.details["device"])
+    theirs = load_head(store.path(head), loaded.checkpoint_of(reference), device=device)
+
+    def run(windows: "Iterator[Window]") -> "Iterator[Losses]":
+        return engine.compare(with_states(store, windows, states), theirs, shared=shared, vocabulary=trim)
+
+    scoring = score(shards=shards, model=model, dtype=dtype, trim=trim, per_token=True, placement=placement)
+    return _passes(store, engine, scoring, run, put_divergences)
+
+
+@step(version=1, libraries=LIBRARIES, each=("shards",))
+def diverge_live(
+    store: Store,
+    *,
+    shards: list[Stored],
+    reference: ModelFiles,
+    reference_dtype: str,
+    model: ModelFiles,
+    dtype: str,
+    shared: int,
+    trim: int | None,
+    placement: Placement,
+) -> Iterator[Output]:
+    """`diverge` for a reference whose head is not usable, with both models in memory."""
+    from lossbook.tasks.losses import put_divergences
+
+    theirs = loaded.engine(reference, reference_dtype, placement, beside=model)
+    engine = loaded.engine(model, dtype, placement, beside=reference)
+    run = partial(engine.compare_live, reference=theirs, shared=shared, vocabulary=trim)
+    scoring = score(shards=shards, model=model, dtype=dtype, trim=trim, per_token=True, placement=placement)
+    return _passes(store, engine, scoring, run, put_divergences)
+
+
+@step(version=1)
+def summarize_comparison(
+    store: Store,
+    *,
+    score: Stored,
+    reference_score: Stored,
+    windows: Stored,
+    shards: list[Stored],
+    divergences: list[Stored],
+    vocabulary: Stored,
+) -> Output:
+    """A comparison: the paired differences of the units, and as its piece the table of all its tokens."""
+    from lossbook.tasks.differences import divergence_facts, put_differences
+    from lossbook.tasks.summaries import put_token_table
+
+    differences, facts = put_differences(store, score, reference_score)
+    pieces = [put_token_table(store, "token_kl", windows, shards, divergences, vocabulary)]
+    return Output(differences, pieces, facts | divergence_facts(store, divergences))
+
+
+def _passes(
+    store: Store,
+    engine: "Engine",
+    scoring: Call,
+    run: "Callable[[Iterator[Window]], Iterator[Losses]]",
+    put: "Callable[[Store, list[Losses]], Stored]",
+) -> Iterator[Output]:
+    """An output for each shard of the call `scoring`, with the answer to that call as its byproduct."""
+    from lossbook.tasks.losses import by_shard, put_losses
+
+    for call, windows in zip(scoring.split(), by_shard(store, scoring.arguments["shards"], run), strict=True):
+        losses = Output(put_losses(store, windows, per_token=True), details=dict(engine.details))
+        yield Output(put(store, windows), details=losses.details, byproducts=[(call, losses)])

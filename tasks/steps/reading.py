@@ -1,0 +1,112 @@
+"""Steps that read a source into chunks of text."""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from lossbook.store.artifacts import Stored
+from lossbook.store.errors import InputError
+from lossbook.store.folder import Store
+from lossbook.store.steps import Output, step
+from lossbook.tasks.sources.locate import Source
+from lossbook.tasks.sources.reading import Reading, Tally
+
+if TYPE_CHECKING:
+    from lossbook.tasks.sources.documents import Document
+
+
+@step(version=1)
+def read(
+    store: Store,
+    *,
+    source: Source,
+    reading: Reading,
+    exchanges: bool = False,
+    limit: int | None = None,
+    detokenize: str | None = None,
+) -> Output:
+    """The first `limit` documents. The output lists their other columns, and its pieces hold their text.
+
+    With `exchanges`, the text of a document is its conversation, or its prompt and response, as JSON.
+    """
+    from lossbook.tasks.chunks import document_chunks, whole
+    from lossbook.tasks.metas import meta_writer
+    from lossbook.tasks.sources.documents import read_documents
+
+    tally = Tally()
+    found = _exchanges(source, reading, tally) if exchanges else whole(read_documents(source, reading, tally))
+    with meta_writer(store) as metas:
+        chunks = list(document_chunks(store, metas.texts(itertools.islice(found, limit)), detokenize=detokenize))
+        _require_documents(source, chunks, tally)
+        return Output(metas.finish(), chunks, {"complete": True, **asdict(tally)})
+
+
+@step(version=1)
+def read_stream(
+    store: Store,
+    *,
+    source: Source,
+    reading: Reading,
+    cut: bool,
+    chunks: int | None = None,
+    joiner: str = "\n\n",
+    detokenize: str | None = None,
+    drop_final_newline: bool = False,
+) -> Output:
+    """The documents joined into one string, as far as its first `chunks` chunks go."""
+    from lossbook.tasks.chunks import cleaned, stream_chunks, whole
+    from lossbook.tasks.sources.documents import Document, read_documents
+
+    tally = Tally()
+    found = read_documents(source, reading, tally)
+    if detokenize:
+        found = (Document(text=cleaned(document.text, detokenize), meta={}) for document in whole(found))
+    output = head_of(
+        store, stream_chunks(store, found, joiner=joiner, cut=cut, drop_final_newline=drop_final_newline), chunks
+    )
+    _require_documents(source, output.pieces, tally)
+    return Output(output.artifact, output.pieces, output.facts | asdict(tally))
+
+
+def head_of(store: Store, chunks: Iterator[Stored], most: int | None) -> Output:
+    """An output that lists the first `most` chunks. Its fact `complete` is true if they are known to be all."""
+    import pyarrow as pa
+
+    from lossbook.tasks.tables import put_table
+
+    taken = list(itertools.islice(chunks, most))
+    listing = put_table(store, "stream", pa.schema([("chunk", pa.string())]), {"chunk": [c.digest for c in taken]})
+    return Output(listing, taken, {"complete": most is None or len(taken) < most})
+
+
+def reading_notes(name: str, facts: dict[str, Any]) -> list[str]:
+    notes = []
+    if facts.get("bad"):
+        notes.append(f"{name}: skipped {facts['bad']:,} bad rows. The first: {facts['first_bad']}")
+    if facts.get("null"):
+        notes.append(f"{name}: {facts['null']:,} rows have null text, and are not documents.")
+    return notes
+
+
+def _exchanges(source: Source, reading: Reading, tally: Tally) -> "Iterator[Document]":
+    from lossbook.tasks.sources.documents import Document, as_json
+    from lossbook.tasks.sources.rows import bad_row, read_rows
+    from lossbook.tasks.text.exchanges import split_row
+
+    for row in read_rows(source, reading, tally):
+        try:
+            exchange, meta = split_row(row.values, reading.field)
+        except ValueError as problem:
+            bad_row(row.where, str(problem), reading, tally)
+        else:
+            if "reward" in exchange:
+                meta = meta | {"reward": exchange["reward"]}
+            yield Document(text=json.dumps(as_json(exchange)), meta=as_json(meta))
+
+
+def _require_documents(source: Source, chunks: Iterable[Stored], tally: Tally) -> None:
+    if not chunks:
+        left_out = " ".join(reading_notes(source.name, asdict(tally)))
+        raise InputError(f"{source.name} holds no documents. Give --data a source with text in it. {left_out}".strip())

@@ -1,0 +1,64 @@
+"""Steps that score shards and sum them up."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from lossbook.store.artifacts import Stored
+from lossbook.store.errors import InputError
+from lossbook.store.folder import Store
+from lossbook.store.keys import digest_of
+from lossbook.store.steps import Output, step
+from lossbook.tasks import loaded
+from lossbook.tasks.models.locate import ModelFiles
+from lossbook.tasks.placement import Placement
+
+LIBRARIES = ("transformers",)
+ID_LENGTH = 12
+
+
+class BadWindowError(InputError):
+    """Its arguments are the message, a shard's digest and a window's index in it: a shard does not know its place."""
+
+
+@step(version=1, libraries=LIBRARIES, each=("shards",))
+def score(
+    store: Store,
+    *,
+    shards: list[Stored],
+    model: ModelFiles,
+    dtype: str,
+    trim: int | None,
+    per_token: bool,
+    placement: Placement,
+) -> Iterator[Output]:
+    """The loss of each scored token. With `trim`, the softmax is over that many ids only."""
+    from lossbook.tasks.losses import by_shard, put_losses
+
+    engine = loaded.engine(model, dtype, placement)
+    for windows in by_shard(store, shards, lambda windows: engine.score(windows, vocabulary=trim)):
+        yield Output(put_losses(store, windows, per_token=per_token), details=dict(engine.details))
+
+
+@step(version=1)
+def summarize(
+    store: Store,
+    *,
+    model: ModelFiles,
+    windows: Stored,
+    shards: list[Stored],
+    losses: list[Stored],
+    documents: Stored | None,
+    vocabulary: Stored,
+    dtype: str,
+    trim: int | None,
+    per_token: bool,
+) -> Output:
+    """A score: sums for each document or window, and as its piece the table of all its tokens."""
+    from lossbook.tasks.summaries import put_sums, put_token_table
+
+    identity = [model.digest, windows.digest, documents and documents.digest, dtype, trim]
+    score_id = digest_of(identity)[:ID_LENGTH]
+    sums, facts = put_sums(store, windows, losses, documents)
+    pieces = [put_token_table(store, "token_nll", windows, shards, losses, vocabulary)] if per_token else []
+    # The digest starts with the id, so that an id finds the score wherever digests are listed, as in the lineage.
+    return Output(replace(sums, digest=score_id + sums.digest[ID_LENGTH:]), pieces, {"score_id": score_id, **facts})

@@ -1,0 +1,96 @@
+"""Steps that run a tokenizer. Special tokens are added later, so all protocols and recipes share these results."""
+
+import json
+from collections.abc import Iterator
+
+from lossbook.store.artifacts import Stored
+from lossbook.store.folder import Store
+from lossbook.store.steps import Output, step
+from lossbook.tasks import loaded, progress
+from lossbook.tasks.models.locate import TokenizerFiles
+
+LIBRARIES = ("transformers", "tokenizers")
+
+
+@step(version=1, libraries=LIBRARIES)
+def vocabulary(store: Store, *, tokenizer: TokenizerFiles) -> Output:
+    """Each token's text, and the facts that let a later run plan its work without loading the tokenizer."""
+    import pyarrow as pa
+
+    from lossbook.tasks.tables import put_table
+
+    encoder = loaded.encoder(tokenizer)
+    added = set(encoder.tokenizer.added_tokens_decoder)
+    schema = pa.schema([("token", pa.string()), ("added", pa.bool_())])
+    columns = {"token": encoder.token_texts(), "added": [index in added for index in range(encoder.size)]}
+    facts = {name: getattr(encoder, name) for name in ("size", "bos", "eos", "cuttable")}
+    facts |= {"prefix": list(encoder.prefix), "suffix": list(encoder.suffix), "digest": encoder.vocabulary_digest()}
+    return Output(put_table(store, "vocabulary", schema, columns), facts=facts)
+
+
+@step(version=1, libraries=LIBRARIES, each=("chunks",))
+def tokenize(
+    store: Store, *, chunks: list[Stored], tokenizer: TokenizerFiles, plain_specials: bool = False
+) -> Iterator[Output]:
+    """Each document on its own."""
+    import numpy as np
+
+    from lossbook.tasks.tables import read_rows
+    from lossbook.tasks.tokens import Tokens, put_tokens
+
+    for chunk in chunks:
+        rows = list(read_rows(store, chunk))
+        found = loaded.encoder(tokenizer).encode_documents([row["text"] for row in rows], plain_specials=plain_specials)
+        tokens = [
+            Tokens(one.ids, one.sizes, np.ones(len(one.ids), np.bool_), bytes=row["bytes"], words=row["words"])
+            for one, row in zip(found, rows, strict=True)
+        ]
+        yield Output(put_tokens(store, tokens))
+        progress.advance(chunk.count)
+
+
+@step(version=1, libraries=LIBRARIES, each=("chunks", "first"))
+def tokenize_stream(
+    store: Store, *, chunks: list[Stored], first: list[bool], tokenizer: TokenizerFiles, plain_specials: bool = False
+) -> Iterator[Output]:
+    """Chunks of one long string. A token is filed under the document in which it starts."""
+    import numpy as np
+
+    from lossbook.tasks.tables import read_rows
+    from lossbook.tasks.tokens import Tokens, put_tokens
+
+    for chunk, is_first in zip(chunks, first, strict=True):
+        rows = list(read_rows(store, chunk))
+        text = "".join(row["text"] for row in rows)
+        found = loaded.encoder(tokenizer).encode_stream(text, first=is_first, plain_specials=plain_specials)
+        starts = np.cumsum(found.sizes, dtype=np.int64) - found.sizes
+        bounds = np.searchsorted(starts, np.cumsum([len(row["text"].encode()) for row in rows[:-1]]))
+        tokens = [
+            Tokens(ids, sizes, np.ones(len(ids), np.bool_), continues=row["continues"])
+            for ids, sizes, row in zip(np.split(found.ids, bounds), np.split(found.sizes, bounds), rows, strict=True)
+        ]
+        yield Output(put_tokens(store, tokens))
+        progress.advance(chunk.count)
+
+
+@step(version=1, libraries=LIBRARIES, each=("chunks",))
+def tokenize_exchanges(
+    store: Store,
+    *,
+    chunks: list[Stored],
+    tokenizer: TokenizerFiles,
+    plain_specials: bool = False,
+    reward_model: bool = False,
+) -> Iterator[Output]:
+    """Supervised data, with the positions that the assistant says. These do hold their special tokens."""
+    from lossbook.tasks.tables import read_rows
+    from lossbook.tasks.text.supervised import encode_exchanges
+    from lossbook.tasks.tokens import Tokens, put_tokens
+
+    for chunk in chunks:
+        exchanges = [json.loads(row["text"]) for row in read_rows(store, chunk, ["text"])]
+        found = encode_exchanges(
+            loaded.encoder(tokenizer), exchanges, reward_model=reward_model, plain_specials=plain_specials
+        )
+        yield Output(put_tokens(store, [Tokens(one.ids, one.sizes, one.scored, reward=one.reward) for one in found]))
+        progress.advance(chunk.count)

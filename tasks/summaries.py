@@ -1,0 +1,102 @@
+"""Putting scored shards back in their places: sums for each document or window, and tables of tokens."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lossbook.store.artifacts import Stored
+from lossbook.store.folder import Store
+from lossbook.tasks.losses import DIVERGENCES
+from lossbook.tasks.shards import read_windows
+from lossbook.tasks.tables import read_rows, read_table, table_writer
+
+# One row for each unit: a document, or in a stream a window.
+SUMS = pa.schema(
+    [
+        ("document", pa.int64()),
+        ("tokens", pa.int64()),
+        ("nll_sum", pa.float64()),
+        ("bytes", pa.int64()),
+        ("meta", pa.string()),
+    ]
+)
+PLACE = [
+    ("document", pa.int64()),
+    ("position", pa.int64()),
+    ("window_index", pa.int64()),
+    ("token_id", pa.int32()),
+    ("token", pa.string()),
+]
+TOKEN_TABLES = {
+    "token_nll": pa.schema([*PLACE, ("nll", pa.float32()), ("entropy", pa.float32()), ("top", pa.bool_())]),
+    "token_kl": pa.schema([*PLACE, *DIVERGENCES]),
+}
+
+
+def put_sums(
+    store: Store, windows: Stored, losses: Sequence[Stored], documents: Stored | None
+) -> tuple[Stored, dict[str, Any]]:
+    """The table of units, and the totals from which SQL derives every metric and interval."""
+    scored = (row for shard in losses for row in read_rows(store, shard, ["nll_sum", "nll_squares"]))
+    metas = (row["meta"] for row in read_rows(store, documents)) if documents else itertools.repeat(None)
+    rows = enumerate(read_rows(store, windows))
+    totals: Counter[str] = Counter()
+    with table_writer(store, "score", SUMS) as table:
+        for _, group in itertools.groupby(
+            rows, lambda row: row[0] if row[1]["document"] is None else row[1]["document"]
+        ):
+            unit: Counter[str] = Counter()
+            for _, row in group:
+                unit.update({name: row[name] for name in ("tokens", "bytes", "words")})
+                if row["tokens"]:
+                    unit.update(next(scored))
+            tokens, nll = unit["tokens"], unit["nll_sum"]
+            table.append(document=row["document"], tokens=tokens, nll_sum=nll, bytes=unit["bytes"], meta=next(metas))
+            totals.update(unit)
+            totals.update(unit_moments(tokens, nll))
+        return table.finish(count=totals["tokens"]), dict(totals)
+
+
+def unit_moments(tokens: int, nll: float) -> dict[str, Any]:
+    """One unit's share of the sums behind a clustered standard error."""
+    return {"units": int(tokens > 0), "unit_nn": tokens * tokens, "unit_nv": tokens * nll, "unit_vv": nll * nll}
+
+
+def put_token_table(
+    store: Store, kind: str, windows: Stored, shards: Sequence[Stored], values: Sequence[Stored], vocabulary: Stored
+) -> Stored:
+    """One file with all of a result's tokens, so that a query about it opens no other result's files."""
+    schema = TOKEN_TABLES[kind]
+    names = schema.names[len(PLACE) :]
+    texts = read_table(store, vocabulary, ["token"])["token"].combine_chunks()
+    with table_writer(store, kind, schema) as table:
+        for place, shard in zip(_places(store, windows, shards), values, strict=True):
+            found = read_table(store, shard, names)
+            columns = {
+                name: pc.list_flatten(found[name]) if pa.types.is_list(found[name].type) else found[name]
+                for name in names
+            }
+            table.extend(place | {"token": texts.take(place["token_id"])} | columns)
+        return table.finish()
+
+
+def _places(store: Store, windows: Stored, shards: Sequence[Stored]) -> Iterator[dict[str, Any]]:
+    manifest = (row for row in read_rows(store, windows) if row["tokens"])
+    index = 0
+    for shard in shards:
+        found = read_windows(store, shard)
+        rows = list(itertools.islice(manifest, len(found)))
+        row_of_token = np.repeat(np.arange(len(rows)), [row["tokens"] for row in rows])
+        offsets = np.concatenate([np.flatnonzero(window.scored) for window in found])
+        yield {
+            "document": pa.array([row["document"] for row in rows], pa.int64()).take(row_of_token),
+            "position": np.array([row["start"] for row in rows])[row_of_token] + offsets,
+            "window_index": index + row_of_token,
+            "token_id": np.concatenate([window.ids[window.scored] for window in found]),
+        }
+        index += len(rows)

@@ -1,0 +1,1 @@
+"""Token files and calibration sets as files: flat ids, parquet and safetensors."""
