@@ -4,6 +4,7 @@ python benchmarks/engine.py [blocks] [documents] [compare] [memory] [--rounds N]
 """
 
 import argparse
+import functools
 import itertools
 import json
 import math
@@ -106,7 +107,7 @@ def engine_loop(engine: Engine, windows: Sequence[Window]) -> float:
 
 def _speed_row(model: str, windows: Sequence[Window], rounds: int) -> SpeedRow:
     untouched, engine = _load(model), Engine(_load(model), name=model)
-    products, product_flops = matrix_products(repeats=20)
+    products, product_flops = matrix_products(repeats=24)
     contenders = {"plain": lambda: plain_loop(untouched, windows), "engine": lambda: engine_loop(engine, windows)}
     timings = interleave(contenders | products, rounds)
     tokens = sum(window.fed for window in windows)
@@ -124,6 +125,7 @@ def _speed_row(model: str, windows: Sequence[Window], rounds: int) -> SpeedRow:
     )
 
 
+@functools.cache
 def _folder(model: str) -> str:
     return (
         model
@@ -157,6 +159,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="*", default=["blocks", "documents", "compare", "memory"])
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--windows", type=int, default=4, help="blocks in each round; best a multiple of 4")
     parser.add_argument("--model", action="append", help="a Hub id or a folder; may be repeated")
     parser.add_argument("--data", type=Path, help="JSONL with a text column, for the documents row")
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
@@ -167,7 +170,7 @@ def main() -> None:
     models = options.model or MODELS
     if "blocks" in options.rows:
         for model in models:
-            print("blocks", blocks_row(model, options.rounds), flush=True)
+            print("blocks", blocks_row(model, options.rounds, options.windows), flush=True)
     if "documents" in options.rows:
         print("documents", documents_row(models[0], options.rounds, options.data), flush=True)
     if "compare" in options.rows:

@@ -25,14 +25,14 @@ def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: f
     for start in range(0, rounded, block):
         stop = min(start + block, rounded)
         size = stop - start
-        steps.append((start, stop, q[start:stop].flatten(0, 1), k[:stop], v[:stop].T, future[: size * groups, :size]))
+        steps.append((start, q[start:stop].flatten(0, 1), k[:stop], v[:stop].T, future[: size * groups, :size]))
     for window in range(windows):
         for head in range(key.shape[1]):
             members = slice(head * groups, (head + 1) * groups)
             torch.mul(query[window, members].transpose(0, 1), scale, out=q[:length])
             k[:length], v[:length] = key[window, head], value[window, head]
             mixed = []
-            for start, stop, rows, keys, values, mask in steps:
+            for start, rows, keys, values, mask in steps:
                 scores = onednn(rows, keys)
                 scores[:, start:].add_(mask)
                 mixed.append(onednn(torch.softmax(scores, 1, out=scores), values))

@@ -4,6 +4,7 @@ The model's own `forward` does the work and is stopped by a hook as it calls the
 the user's hooks all apply, and no architecture needs code here.
 """
 
+import copy
 import inspect
 import threading
 from collections.abc import Iterator
@@ -41,6 +42,15 @@ class Body:
         """transformers' name for the attention in use."""
         return str(getattr(self.config, "_attn_implementation", None))
 
+    def count_parameters(self) -> int:
+        """A quantized tensor may hold several weights in each element, so then the config is counted."""
+        model = self.model
+        if getattr(model, "is_quantized", False):
+            plain = model.get_base_model() if hasattr(model, "get_base_model") else model
+            with suppress(Exception), torch.device("meta"):
+                model = type(plain)(copy.deepcopy(plain.config))
+        return sum(parameter.numel() for parameter in model.parameters())
+
     def hidden(self, batch: Batch) -> torch.Tensor:
         """What the head would read at the scored positions: `[scored, width]`."""
         assert self.output is not None
@@ -74,8 +84,8 @@ class Body:
     def _call(self, ids: torch.Tensor, **options: Any) -> torch.Tensor:
         with torch.no_grad(), _evaluating(self.model):
             output = self.model(ids, **self._options, **options)
-        logits: torch.Tensor = output if isinstance(output, torch.Tensor) else getattr(output, "logits", None)
-        return output[0] if logits is None else logits
+        logits: torch.Tensor = output[0] if isinstance(output, tuple) else getattr(output, "logits", output)
+        return logits
 
     def _reset_rope(self, batch: Batch) -> None:
         """Dynamic RoPE keeps the frequencies of the longest input so far, until it sees a short one."""

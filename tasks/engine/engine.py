@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
 import torch
 
 from lossbook.store.errors import InputError
-from lossbook.tasks.engine import head_choice, softmax, tuning
+from lossbook.tasks.engine import head_choice, heap, softmax, tuning
 from lossbook.tasks.engine.batches import Batch
 from lossbook.tasks.engine.body import Body
 from lossbook.tasks.engine.budget import token_budget
 from lossbook.tasks.engine.devices import upload
 from lossbook.tasks.engine.head import Head, Logits
+from lossbook.tasks.engine.lanes import one_lane
 from lossbook.tasks.engine.proof import Proof
 from lossbook.tasks.engine.quiet import quiet
 from lossbook.tasks.engine.schedule import Job, Run, Schedule
@@ -34,8 +36,8 @@ class Engine:
             raise InputError(f"--batch-tokens is {batch_tokens}. Pass a positive number, or leave it out.")
         self.name = name
         self._body = body = Body(model)
-        parameters = sum(parameter.numel() for parameter in model.parameters())
-        with quiet():
+        with quiet(), one_lane() if body.device.type == "cpu" else nullcontext():
+            parameters = body.count_parameters()
             proof = Proof(body, name)
             if proof.sees_ahead(0.25 if getattr(model, "is_quantized", False) else None):
                 raise InputError(
@@ -48,7 +50,7 @@ class Engine:
             packing = owned and tuning.pack_windows(body, proof, self._whole)
             independent = packing or proof.holds(self._whole)
         if owned:
-            tuning.keep_freed_memory()
+            heap.keep_freed_memory()
         self._ids = proof.logits.shape[1]
         self._dtype = str(proof.dtype).removeprefix("torch.")
         budget = batch_tokens or token_budget(body, proof.dtype, 0 if self.head else self._ids)

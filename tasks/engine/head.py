@@ -1,12 +1,13 @@
 """A model's output head, as plain numbers that can be applied a tile at a time."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
-from lossbook.tasks.engine.matmul import onednn, suits_onednn
+from lossbook.tasks.engine.matmul import onednn, pack, suits_onednn
 
 LOG2_E = math.log2(math.e)
 FLOOR = -1e30  # Stands in for a logit of -inf, which would put 0 * -inf into the entropy.
@@ -46,13 +47,23 @@ class Head:
 
     def logits(self, hidden: torch.Tensor) -> Logits:
         hidden, bias = hidden.to(self.weight.device, self.weight.dtype), self.bias
-        linear = onednn if suits_onednn(self.weight) else torch.nn.functional.linear
         factor = self.scale * (LOG2_E if self.cap is None else 1 / self.cap)
         if hidden.dtype == torch.float32:  # Saves a pass over every tile. In 16 bits it would cost precision.
             hidden, bias, factor = hidden * factor, None if bias is None else bias * factor, 1
 
+        @functools.lru_cache(maxsize=1)
+        def packed(start: int | None, stop: int | None) -> torch.Tensor:
+            return pack(hidden[start:stop], 512)
+
+        def product(tokens: slice, ids: slice) -> torch.Tensor:
+            if not suits_onednn(self.weight):
+                return torch.nn.functional.linear(hidden[tokens], self.weight[ids], None if bias is None else bias[ids])
+            # Transposed: the hidden states are packed once for all tiles, and the head needs no packed copy.
+            values = onednn(self.weight[ids], packed(tokens.start, tokens.stop)).T
+            return values if bias is None else values.add_(bias[ids])
+
         def tile(tokens: slice, ids: slice) -> torch.Tensor:
-            values = linear(hidden[tokens], self.weight[ids], None if bias is None else bias[ids]).float()
+            values = product(tokens, ids).float()
             values = values if factor == 1 else values.mul_(factor)
             return values if self.cap is None else values.tanh_().mul_(self.cap * LOG2_E)
 

@@ -20,6 +20,19 @@ def lane_count() -> int:
 
 
 @contextmanager
+def one_lane() -> Iterator[None]:
+    """For many tiny operations, which on all cores take seconds instead of milliseconds when the machine is busy."""
+    threads, count = torch.get_num_threads(), lane_count()
+    if count > 1:
+        torch.set_num_threads(threads // count)
+    try:
+        yield
+    finally:
+        if count > 1:
+            torch.set_num_threads(threads)
+
+
+@contextmanager
 def open_lanes(count: int) -> Iterator[Executor]:
     threads, ready = torch.get_num_threads(), threading.Barrier(count + 1)
 

@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
+from lossbook.tasks.engine.heap import release_freed_memory
 from lossbook.tasks.engine.matmul import onednn, pack, suits_onednn
 
 # By oneDNN's name and variant.
@@ -44,8 +45,10 @@ def use_onednn(model: torch.nn.Module, head: torch.nn.Module | None, undo: ExitS
         if type(layer) in (torch.nn.Linear, Conv1D) and layer is not head and is_plain(layer)
         if type(layer.weight) is torch.nn.Parameter and uses[id(layer.weight)] == 1 and suits_onednn(layer.weight)
     ]
-    for parent, name in places:
+    for number, (parent, name) in enumerate(places, 1):
         _swap(parent, name, undo, packed)
+        if packed and (number % 16 == 0 or number == len(places)):
+            release_freed_memory()
     return bool(places)
 
 

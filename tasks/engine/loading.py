@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import io
 import json
 import shutil
 import tempfile
@@ -41,10 +40,8 @@ def load_model(
         _require(checkpoint, "is a GGUF file", {"gguf": "gguf"})
     if checkpoint.adapter:
         _require(checkpoint, "is a PEFT adapter", {"peft": "peft"})
-    # The GGUF reader draws a progress bar that no setting turns off.
-    muffle = contextlib.redirect_stderr(io.StringIO()) if checkpoint.gguf_file else contextlib.nullcontext()
     try:
-        with quiet(), muffle:
+        with quiet():
             model = _load(checkpoint, target, getattr(torch, dtype), max_memory)
             return _adapt(model, checkpoint).eval().requires_grad_(False)
     except InputError:

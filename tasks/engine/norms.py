@@ -13,7 +13,7 @@ def fuse_norms(model: torch.nn.Module, undo: ExitStack) -> bool:
     for module in model.modules():
         eps = getattr(module, "variance_epsilon", None)
         if type(module).__name__.endswith("RMSNorm") and eps is not None and is_plain(module):
-            weight = module.weight
+            weight = module.get_parameter("weight")
             module.forward = functools.partial(torch.rms_norm, normalized_shape=weight.shape, weight=weight, eps=eps)
             undo.callback(delattr, module, "forward")
             fused = True

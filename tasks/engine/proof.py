@@ -69,7 +69,7 @@ class Proof:
         return not self.agrees(first, second, tolerance)
 
     def holds(self, run: Callable[[Batch], torch.Tensor], *, packed: bool = False, alone: bool = False) -> bool:
-        """Whether `run` gives the model's logits when the windows have unlike lengths and company, or as at first (`alone`)."""
+        """Whether `run` gives the model's logits: in a batch of mixed lengths, or `alone` in the first batch again."""
         if alone:
             return self._gives(run, self.batch, self.logits)
         short = Window(self.windows[0].ids[:4], self.windows[0].scored[:4])

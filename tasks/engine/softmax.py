@@ -1,6 +1,6 @@
 """Losses and KL divergence from logits that arrive a tile at a time, with the log-sum-exp in float32.
 
-Each tile is reduced to a few sums for each token, relative to the tile's own peak, and the sums are merged at the end.
+Each tile is reduced to a few sums for each token, relative to the tile's own peak, and the sums are then merged.
 """
 
 import math
@@ -11,8 +11,9 @@ import torch
 from lossbook.tasks.engine.head import Logits
 
 # Tokens by ids. On a CPU a tile stays in the cache; on a GPU it is large enough to hide the kernel launches.
-TILES = {"cpu": (1024, 512), "mps": (2048, 8192), "cuda": (4096, 8192)}
+TILES = {"cpu": (1024, 256), "mps": (2048, 8192), "cuda": (4096, 8192)}
 
+ROWS = 32  # Tiles whose sums are held before they are merged into one row.
 KL_RESOLUTION = 1e-6  # Float32 sums cannot tell a smaller divergence from none.
 LN2 = math.log(2)
 
@@ -45,18 +46,19 @@ def divergence(
     parts = []
     for tokens in _pieces(len(targets), height):
         ours, theirs = (_Sums(targets[tokens], width, end) for end in ends)
-        cross, joint = targets.new_empty((2, len(ours.peaks), len(ours.targets)), dtype=torch.float32)
-        for number, ids in enumerate(_pieces(shared, width)):
+        cross, joint = targets.new_empty((2, ROWS, len(ours.targets)), dtype=torch.float32)
+        for ids in _pieces(shared, width):
+            if ours.used == ROWS:
+                cross[0], joint[0] = _merge_cross(cross, ours, theirs), joint.amax(0)
             b, a = logits.tile(tokens, ids), reference.tile(tokens, ids).to(targets.device)
             # The top ids agree exactly when one id reaches both peaks, which spares two slow argmax passes.
-            torch.amax(a + b, 1, out=joint[number])
+            both = (a + b).amax(1)
             ours.add(b, keep=True)
-            torch.sum(b.mul_(theirs.add(a)), 1, out=cross[number])
+            joint[ours.used - 1] = both
+            torch.sum(b.mul_(theirs.add(a)), 1, out=cross[ours.used - 1])
         (our_peak, our_total, _), (peak, total, moment) = ours.merged(), theirs.merged()
-        seen = slice(ours.tiles)
-        cross = (cross[seen] + (ours.peaks[seen] - our_peak) * theirs.totals[seen]) * (theirs.peaks[seen] - peak).exp2()
-        kl = (moment - cross.sum(0)) / total * LN2 + (our_total / total).log()
-        same_top = joint[seen].amax(0) == our_peak + peak
+        kl = (moment - _merge_cross(cross, ours, theirs)) / total * LN2 + (our_total / total).log()
+        same_top = joint[: ours.used].amax(0) == our_peak + peak
         for sums, source in ((ours, logits), (theirs, reference)):
             for ids in _pieces(sums.ids, width, shared):
                 sums.add(source.tile(tokens, ids).to(targets.device))
@@ -77,34 +79,46 @@ class _Sums:
     """For each tile and token, with `z = logit - peak`: the peak, the total of `2**z` and the moment, of `z * 2**z`."""
 
     def __init__(self, targets: torch.Tensor, width: int, ids: int) -> None:
-        self.targets, self.ids = targets, ids
-        self.tiles = self._seen = 0
-        # One spare row, because a comparison cuts a tile in two at the last shared id.
-        shape = (4, -(-ids // width) + 1, len(targets))
-        self.peaks, self.totals, self.moments, self._candidates = targets.new_empty(shape, dtype=torch.float32)
-        self._width, self._columns = width, (targets % width)[:, None]
-        self._homes = targets // width
+        self.targets, self.ids, self.used = targets, ids, 0
+        sums = targets.new_empty((4, ROWS, len(targets)), dtype=torch.float32)
+        self.peaks, self.totals, self.moments, self._candidates = sums
+        self._tiles = self._seen = 0
+        # Each target's tile and column, as long as all tiles have the same width.
+        self._width, self._homes, self._columns = width, targets // width, (targets % width)[:, None]
 
     def add(self, tile: torch.Tensor, keep: bool = False) -> torch.Tensor:
-        """Takes the tiles in order. Returns `2**z`; with `keep`, leaves `z` in the tile instead."""
-        row, start, width = self.tiles, self._seen, tile.shape[1]
-        columns = self._columns
-        if width != self._width or start != row * width:
+        """Takes the tiles in order. Leaves `z` in the tile with `keep`, and otherwise returns `2**z`."""
+        if self.used == ROWS:
+            self._candidates[0] = self._chosen()
+            self.peaks[0], self.totals[0], self.moments[0] = self.merged()
+            self.used = 1
+        row, start, width, columns = self.used, self._seen, tile.shape[1], self._columns
+        if width != self._width or start != self._tiles * width:
             columns = (self.targets - start).clamp(0, width - 1)[:, None]
-            self._homes = self._homes.masked_fill(self.targets >= start, row)
+            self._homes = self._homes.masked_fill(self.targets >= start, self._tiles)
         torch.gather(tile, 1, columns, out=self._candidates[row, :, None])
         weights = tile.sub_(torch.amax(tile, 1, out=self.peaks[row])[:, None]).exp2()
         torch.sum(weights, 1, out=self.totals[row])
         torch.sum(weights.mul_(tile) if keep else tile.mul_(weights), 1, out=self.moments[row])
-        self.tiles, self._seen = row + 1, start + width
+        self.used, self._tiles, self._seen = row + 1, self._tiles + 1, start + width
         return weights
 
     def merged(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        return _merge(self.peaks[: self.tiles], self.totals[: self.tiles], self.moments[: self.tiles])
+        return _merge(self.peaks[: self.used], self.totals[: self.used], self.moments[: self.used])
 
     def rows(self) -> torch.Tensor:
-        chosen = self._candidates.gather(0, self._homes[None])[0]
-        return rows_from(self.peaks[: self.tiles], self.totals[: self.tiles], self.moments[: self.tiles], chosen)
+        return rows_from(self.peaks[: self.used], self.totals[: self.used], self.moments[: self.used], self._chosen())
+
+    def _chosen(self) -> torch.Tensor:
+        rows = (self._homes - (self._tiles - self.used)).clamp(0, self.used - 1)
+        return self._candidates.gather(0, rows[None])[0]
+
+
+def _merge_cross(cross: torch.Tensor, ours: _Sums, theirs: _Sums) -> torch.Tensor:
+    """`cross` sums our `z` weighted by their `2**z`."""
+    used = slice(ours.used)
+    our_shifts, their_shifts = (sums.peaks[used] - sums.peaks[used].amax(0) for sums in (ours, theirs))
+    return ((cross[used] + our_shifts * theirs.totals[used]) * their_shifts.exp2()).sum(0)
 
 
 def _merge(

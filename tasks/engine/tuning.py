@@ -1,7 +1,5 @@
 """Change a model that the engine owns so that it runs faster, keeping only the changes that prove exact."""
 
-import ctypes
-import platform
 from collections.abc import Callable
 from contextlib import ExitStack
 
@@ -59,14 +57,6 @@ def count_lanes(body: Body) -> int:
     stateful = hooked or body.limits.rope_switches or body.limits.dynamic_rope
     foreign = getattr(body.model, "is_quantized", False) or hasattr(body.config, "auto_map")
     return 1 if body.device.type != "cpu" or stateful or foreign else lane_count()
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from handing each large temporary back to the kernel, which then has to zero fresh pages for it."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
-        for setting, mebibytes in ((trim_threshold, 256), (top_pad, 64), (mmap_threshold, 32)):
-            ctypes.CDLL(None).mallopt(setting, mebibytes << 20)
 
 
 def _keep(change: Callable[[ExitStack], bool], holds: Callable[[], bool]) -> bool:

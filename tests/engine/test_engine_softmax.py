@@ -19,6 +19,7 @@ def plain_logits(head, hidden, dtype=torch.float64):
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
     monkeypatch.setitem(softmax.TILES, "cpu", (7, 16))
+    monkeypatch.setattr(softmax, "ROWS", 3)
     torch.manual_seed(0)
 
 
@@ -35,7 +36,7 @@ def test_tiles_err_no_more_than_the_plain_float32_formula(tokens, ids, width, op
 
 
 @settings(max_examples=40)
-@given(st.integers(1, 20), st.integers(1, 50), st.integers(0, 20), st.integers(0, 20), st.booleans())
+@given(st.integers(1, 20), st.integers(1, 150), st.integers(0, 20), st.integers(0, 20), st.booleans())
 def test_divergence_equals_float64_whatever_the_heads_are_padded_to(tokens, shared, our_padding, their_padding, trim):
     ours, theirs = random_head(shared + our_padding, 5, True), random_head(shared + their_padding, 3, scale=2.0)
     b, a, targets = torch.randn(tokens, 5), torch.randn(tokens, 3), torch.randint(shared, [tokens])

@@ -10,11 +10,17 @@ import torch
 from lossbook.tasks.engine import head_choice
 from lossbook.tasks.engine.head import Head
 
-needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
+# transformers imports Triton wherever it can, at a cost to every run. Beside a CPU torch it is best kept off the path.
+ASIDE = Path(sys.prefix) / "triton"
+needs_triton = pytest.mark.skipif(
+    not (ASIDE.is_dir() or importlib.util.find_spec("triton")),
+    reason=f"run: pip install --no-deps --target {ASIDE} triton",
+)
 
 
 def run_cases(mode, **env):
     command = [sys.executable, Path(__file__).with_name("triton_cases.py"), mode]
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ASIDE)]))
     done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
