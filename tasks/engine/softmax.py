@@ -97,7 +97,7 @@ class _Sums:
             columns = (self.targets - start).clamp(0, width - 1)[:, None]
             self._homes = self._homes.masked_fill(self.targets >= start, self._tiles)
         torch.gather(tile, 1, columns, out=self._candidates[row, :, None])
-        weights = tile.sub_(torch.amax(tile, 1, out=self.peaks[row])[:, None]).exp2()
+        weights: torch.Tensor = tile.sub_(torch.amax(tile, 1, out=self.peaks[row])[:, None]).exp2()
         torch.sum(weights, 1, out=self.totals[row])
         torch.sum(weights.mul_(tile) if keep else tile.mul_(weights), 1, out=self.moments[row])
         self.used, self._tiles, self._seen = row + 1, self._tiles + 1, start + width
@@ -111,7 +111,7 @@ class _Sums:
 
     def _chosen(self) -> torch.Tensor:
         rows = (self._homes - (self._tiles - self.used)).clamp(0, self.used - 1)
-        return self._candidates.gather(0, rows[None])[0]
+        return torch.gather(self._candidates, 0, rows[None])[0]
 
 
 def _merge_cross(cross: torch.Tensor, ours: _Sums, theirs: _Sums) -> torch.Tensor:
