@@ -110,8 +110,9 @@ class _Sums:
         return rows_from(self.peaks[: self.used], self.totals[: self.used], self.moments[: self.used], self._chosen())
 
     def _chosen(self) -> torch.Tensor:
-        rows = (self._homes - (self._tiles - self.used)).clamp(0, self.used - 1)
-        return torch.gather(self._candidates, 0, rows[None])[0]
+        rows = torch.clamp(self._homes - (self._tiles - self.used), 0, self.used - 1)
+        chosen: torch.Tensor = self._candidates.gather(0, rows[None])[0]
+        return chosen
 
 
 def _merge_cross(cross: torch.Tensor, ours: _Sums, theirs: _Sums) -> torch.Tensor:
