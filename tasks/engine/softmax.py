@@ -111,15 +111,14 @@ class _Sums:
 
     def _chosen(self) -> torch.Tensor:
         rows = torch.clamp(self._homes - (self._tiles - self.used), 0, self.used - 1)
-        chosen: torch.Tensor = self._candidates.gather(0, rows[None])[0]
-        return chosen
+        return torch.gather(self._candidates, 0, rows[None])[0]
 
 
 def _merge_cross(cross: torch.Tensor, ours: _Sums, theirs: _Sums) -> torch.Tensor:
     """`cross` sums our `z` weighted by their `2**z`."""
     used = slice(ours.used)
     our_shifts, their_shifts = (sums.peaks[used] - sums.peaks[used].amax(0) for sums in (ours, theirs))
-    return ((cross[used] + our_shifts * theirs.totals[used]) * their_shifts.exp2()).sum(0)
+    return torch.sum((cross[used] + our_shifts * theirs.totals[used]) * their_shifts.exp2(), 0)
 
 
 def _merge(
