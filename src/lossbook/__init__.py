@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Any
 from lossbook.store.errors import InputError, LossbookError
 
 if TYPE_CHECKING:
+    from lossbook.api.calibrating import CalibrationSet, calibrate
     from lossbook.api.querying import connect
     from lossbook.api.scoring import Comparison, Score, compare, evaluate
     from lossbook.api.tokens import TokenFile, decode, tokenize
     from lossbook.api.torch_data import ResponseDataset, TokenDataset
 
 __all__ = [
+    "CalibrationSet",
     "Comparison",
     "InputError",
     "LossbookError",
@@ -19,6 +21,7 @@ __all__ = [
     "Score",
     "TokenDataset",
     "TokenFile",
+    "calibrate",
     "compare",
     "connect",
     "decode",
@@ -28,6 +31,7 @@ __all__ = [
 
 # Each name is imported when it is first used, so that a cached call never pays for torch or Prefect.
 _MODULES = {
+    "calibrating": ("CalibrationSet", "calibrate"),
     "querying": ("connect",),
     "scoring": ("Comparison", "Score", "compare", "evaluate"),
     "tokens": ("TokenFile", "decode", "tokenize"),

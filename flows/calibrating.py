@@ -1,0 +1,248 @@
+"""`calib`: a recipe's set, its exports, and its overlap with evaluation text."""
+
+import functools
+import glob
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from lossbook.flows.calibration_parts import packed
+from lossbook.flows.execution import Request, shown_parameters
+from lossbook.flows.inputs import Inputs, Spec, name_entry
+from lossbook.flows.options import Options, Running, check_choice, check_least
+from lossbook.flows.overlap import checked_overlap
+from lossbook.flows.runner import Job, Runner
+from lossbook.store.artifacts import Stored
+from lossbook.store.errors import InputError
+from lossbook.store.exporting import check_target
+from lossbook.store.keys import digest_of, plain
+from lossbook.store.records import Record
+from lossbook.store.runs import Entry
+from lossbook.tasks.calibration.recipe import DATA, Part, Recipe
+from lossbook.tasks.calibration.recipe_file import RecipeFile, parse_recipe
+from lossbook.tasks.calibration.shares import rows_of_parts
+from lossbook.tasks.calibration.tools import TOOLS
+from lossbook.tasks.models.locate import TokenizerFiles
+from lossbook.tasks.sources.locate import SHORT_NAMES, Source
+from lossbook.tasks.sources.reading import Reading
+from lossbook.tasks.steps.calibrating import assemble, export_set, pack
+from lossbook.tasks.steps.calibration_reading import read_part
+from lossbook.tasks.steps.overlap import count_overlap
+from lossbook.tasks.steps.token_files import token_file
+from lossbook.tasks.steps.tokenizing import tokenize, vocabulary
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibrating:
+    """The options of `calibration_job`, for callers that take them by keyword."""
+
+    name: str | None = None
+    data: Spec | None = None
+    rows: int | None = None
+    length: int | None = None
+    samples: int | None = None
+    seed: int | None = None
+    out: Spec | None = None
+    exports: Mapping[str, Spec] | None = None
+    overlap: Spec | Sequence[Spec] = ()
+    overlap_field: str | None = None
+
+
+def calib_request(recipe: Spec, tokenizer: Spec | TokenizerFiles, *, hand_out: bool = False, **given: Any) -> Request:
+    options = Options(given, Calibrating, Reading, Running)
+    wanted, reading = options[Calibrating], options[Reading]
+    others = [wanted.overlap] if isinstance(wanted.overlap, str | os.PathLike) else wanted.overlap
+    arguments: dict[str, Any] = vars(wanted) | {"exports": wanted.exports or {}}
+    other_reading = replace(reading, field=arguments.pop("overlap_field"))
+    arguments["overlap"] = [(other, other_reading) for other in others]
+
+    def jobs(inputs: Inputs) -> Iterator[Job]:
+        yield calibration_job(inputs, recipe, tokenizer, reading=reading, hand_out=hand_out, **arguments)
+
+    files = list(arguments["exports"].values())
+    parameters = shown_parameters(given | {"exports": files}, recipe=recipe, tokenizer=tokenizer)
+    return Request(command="calib", parameters=parameters, running=options[Running], jobs=jobs)
+
+
+def calibration_job(
+    inputs: Inputs,
+    recipe: Spec,
+    tokenizer: Spec | TokenizerFiles,
+    *,
+    name: str | None = None,
+    data: Spec | Source | None = None,
+    rows: int | None = None,
+    length: int | None = None,
+    samples: int | None = None,
+    seed: int | None = None,
+    out: Spec | None = None,
+    exports: Mapping[str, Spec] = MappingProxyType({}),
+    overlap: Sequence[Spec | tuple[Spec | Source, Reading]] = (),
+    reading: Reading = Reading(),  # noqa: B008 (it is frozen)
+    hand_out: bool = False,
+) -> Job:
+    """`reading` is for the recipe's sources. With `hand_out`, the set must be in `out` or the store afterwards."""
+    numbers: dict[str, Any] = {"rows": rows, "length": length, "samples": samples, "seed": seed}
+    for option, value in numbers.items():
+        check_least(option, value, {"length": 2, "seed": 0}.get(option, 1))
+    if name is not None and not name.strip():
+        raise InputError("--name is empty. Give the set a name, or drop the option.")
+    file = RecipeFile.find(os.fspath(recipe), inputs.base)
+    label = file.built_in or inputs.name_of(file.path)
+    found = parse_recipe(file.text(), label)
+    found = replace(found, **{option: value for option, value in numbers.items() if value is not None})
+    every_part = _resolved(found, label, reading)
+    parts = [part for part in every_part if part.rows != 0]
+    if data is not None and not any(DATA in part.source for part in every_part if part.packer != "random"):
+        raise InputError(f"{label} has no part that reads --data. Drop it, or put {DATA} in a part's source.")
+    sources = [_source(inputs, file, label, found, part, data) for part in parts]
+    pairs = [other if isinstance(other, tuple) else (other, Reading()) for other in overlap]
+    checked = [(inputs.source(spec), how) for spec, how in pairs]
+    named = [source for source in sources if source]
+    read = [path for source in [*named, *(other for other, _ in checked)] for path in source.files]
+    target, targets = _targets(inputs, out, exports, (file.path, *read))
+    files = inputs.tokenizer(tokenizer)
+    set_name = name or (inputs.name_of(target) if target else label)
+    slot = digest_of(["calibration", set_name, files.name])
+    digests = {
+        "recipe_digest": digest_of([found.length, [replace(part, source="") for part in parts]]),
+        "tokenizer_digest": files.digest,
+        "dataset_digest": digest_of([source.digest for source in named]),
+    }
+
+    def work(do: Runner) -> list[Entry]:
+        do.note(
+            *(f"The part {part.name} is left out: its share is under one row." for part in every_part if part.rows == 0)
+        )
+        words = do(vocabulary(tokenizer=files))
+        built = do.all(
+            functools.partial(packed, do, part, source, found.length, files, words)
+            for part, source in zip(parts, sources, strict=True)
+        )
+        record = do(
+            assemble(
+                parts=[one.output for one in built],
+                names=[part.name for part in parts],
+                length=found.length,
+                tokenizer=files,
+                vocabulary=words.facts["digest"],
+            )
+        )
+        if target:
+            do.export(record.output, target)
+        elif hand_out:
+            do.need(record.output)
+        body = {
+            "name": set_name,
+            "recipe": label,
+            "tokenizer": files.name,
+            "file": target and inputs.name_of(target),
+            "parts": [_described(*one) for one in zip(parts, sources, built, record.facts["previews"], strict=True)],
+            "exports": [_export(do, inputs, record.output, files, tool, path) for tool, path in targets.items()],
+        }
+        entry = Entry(
+            kind="calibration",
+            slot=slot,
+            digest=record.output.digest,
+            record_id=record.id,
+            cached=do.is_hit(record, *built),
+            body=body | digests,
+        )
+        overlaps = do.all(
+            functools.partial(_overlap, do, record.output, set_name, source, files, how, words)
+            for source, how in checked
+        )
+        names = [name_entry(token_file(one) if one.holds_tokens else one, one.name) for one in named]
+        return [*names, name_entry(files, files.name), entry, *(one for entries in overlaps for one in entries)]
+
+    steps = [vocabulary.name, read_part.name, tokenize.name, pack.name, assemble.name]
+    steps += [export_set.name] * bool(targets) + [count_overlap.name] * bool(checked)
+    return Job(label=set_name, work=work, steps=steps, slot=slot, inputs=digests, tokenizer=files)
+
+
+def _resolved(recipe: Recipe, label: str, reading: Reading) -> list[Part]:
+    """The parts with their numbers of rows, and with the recipe's and the command's options where they have none."""
+    parts = []
+    for part, rows in zip(recipe.parts, rows_of_parts(recipe, label), strict=True):
+        part = replace(part, rows=rows, weight=None, seed=recipe.seed if part.seed is None else part.seed)
+        if part.packer != "random":
+            options = {key: getattr(part, key) or value for key, value in asdict(reading).items()}
+            columns = None if reading.field and not part.columns else part.columns
+            part = replace(part, samples=part.samples or recipe.samples, columns=columns, **options)
+        parts.append(part)
+    return parts
+
+
+def _source(
+    inputs: Inputs, file: RecipeFile, label: str, recipe: Recipe, part: Part, data: Spec | Source | None
+) -> Source | None:
+    """Paths in a recipe start from its own folder, and --data from the caller's."""
+    if part.packer == "random":
+        return None
+    if isinstance(data, Source) and part.source == DATA:
+        return data
+    chosen = recipe.data if data is None else data.location if isinstance(data, Source) else os.fspath(data)
+    if DATA in part.source and chosen is None:
+        raise InputError(f"The recipe {label} needs --data. {recipe.description}".strip())
+    spec = part.source.replace(DATA, chosen or "")
+    from_caller = data is not None and part.source.startswith(DATA)
+    if not (from_caller or spec.startswith(("hf:", "~")) or (spec, "calibrate") in SHORT_NAMES):
+        folder = os.path.relpath(file.path.parent, inputs.base)
+        is_glob = re.search(r"[*?\[]", spec) and not os.path.exists(file.path.parent / spec)  # noqa: PTH110
+        spec = str(Path(glob.escape(folder) if is_glob else folder, spec))
+    try:
+        return inputs.source(spec, "calibrate")
+    except InputError as error:
+        raise InputError(f"{label}, part {part.name}: {error}") from None
+
+
+def _targets(
+    inputs: Inputs, out: Spec | None, exports: Mapping[str, Spec], read: tuple[Path, ...]
+) -> tuple[Path | None, dict[str, Path]]:
+    target = None if out is None else inputs.path(out)
+    if target:
+        check_target(target, (".safetensors",), inputs=read)
+    targets = {tool: inputs.path(spec) for tool, spec in exports.items()}
+    for tool, path in targets.items():
+        check_choice("for", tool, TOOLS)
+        check_target(path, (TOOLS[tool].suffix,), inputs=read)
+        if list(targets.values()).count(path) > 1:
+            raise InputError(f"Two exports would both be written to {path}. Give each a file of its own.")
+    return target, targets
+
+
+def _export(
+    do: Runner, inputs: Inputs, made: Stored, tokenizer: TokenizerFiles, tool: str, path: Path
+) -> dict[str, Any]:
+    record = do(export_set(calibration=made, form=TOOLS[tool].form, suffix=TOOLS[tool].suffix, tokenizer=tokenizer))
+    do.export(record.output, path)
+    return {"tool": tool, "file": inputs.name_of(path), "digest": record.output.digest, **record.facts}
+
+
+def _overlap(
+    do: Runner, made: Stored, name: str, source: Source, tokenizer: TokenizerFiles, reading: Reading, words: Record
+) -> list[Entry]:
+    try:
+        return checked_overlap(do, made, name, source, tokenizer, reading, vocabulary=words)
+    except InputError as error:
+        raise InputError(f"--overlap: {error}".replace("--field", "--overlap-field")) from None
+
+
+def _described(part: Part, source: Source | None, record: Record, preview: list[str]) -> dict[str, Any]:
+    apart = ("name", "source", "packer", "rows")
+    given = {one.name: getattr(part, one.name) for one in fields(part) if getattr(part, one.name) != one.default}
+    return {
+        "name": part.name,
+        "source": source and source.name,
+        "packer": part.packer,
+        "rows": record.output.count,
+        "documents": record.facts["documents"],
+        "dropped": record.facts["dropped"],
+        "first": preview[0],
+        "last": preview[1],
+        "options": {key: plain(value) for key, value in given.items() if key not in apart},
+    }

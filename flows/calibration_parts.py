@@ -1,0 +1,182 @@
+"""The steps from one part of a recipe to its rows."""
+
+import math
+from dataclasses import dataclass, fields, replace
+
+from lossbook.flows.runner import Runner
+from lossbook.flows.tokens import FIRST_READ_CHUNKS, Tokenized, head_tokens, stream_tokens, token_file_tokens
+from lossbook.store.artifacts import Stored
+from lossbook.store.errors import InputError
+from lossbook.store.records import Record
+from lossbook.store.steps import Call
+from lossbook.tasks.calibration.choices import Selection, Splitting
+from lossbook.tasks.calibration.packers import PACKERS, Packing
+from lossbook.tasks.calibration.recipe import Part
+from lossbook.tasks.models.locate import TokenizerFiles
+from lossbook.tasks.sources.formats import format_of
+from lossbook.tasks.sources.locate import Source
+from lossbook.tasks.sources.reading import Reading
+from lossbook.tasks.steps.calibrating import pack, tokenize_drawn
+from lossbook.tasks.steps.calibration_reading import read_part, shuffle_part, tokenize_chat
+from lossbook.tasks.steps.reading import reading_notes
+from lossbook.tasks.steps.tokenizing import tokenize
+from lossbook.tasks.token_files.header import is_flat
+
+
+def packed(
+    do: Runner, part: Part, source: Source | None, length: int, tokenizer: TokenizerFiles, words: Record
+) -> Record:
+    """The record of the part's rows. `part` has the recipe's defaults in it, and `words` is the vocabulary's record."""
+    # What cannot matter stays out of the key, so that a new --seed rebuilds only the parts that draw.
+    seed = (part.seed or 0) if PACKERS[part.packer].draws else 0
+    packing = Packing(packer=part.packer, length=length, rows=part.rows, seed=seed, per_document=part.per_document)
+    if source is None:
+        packing = replace(packing, vocabulary_size=words.facts["size"])
+        return do(pack(tokens=[], complete=True, selection=Selection(), packing=packing))
+    record = _Build(do, part, source, tokenizer, words).rows(packing)
+    _review(do, part, source, length, record)
+    return record
+
+
+@dataclass(frozen=True)
+class _Build:
+    do: Runner
+    part: Part
+    source: Source
+    tokenizer: TokenizerFiles
+    words: Record
+
+    def rows(self, packing: Packing) -> Record:
+        do, part, selection = self.do, self.part, self._selection()
+        sifts = part.skip_empty or part.max_tokens or part.samples
+        if part.per_document and part.rows and not (sifts or part.chat or self.source.holds_tokens):
+            texts = do(self._head(None)).pieces
+            if len(texts) > FIRST_READ_CHUNKS:
+                return do(
+                    tokenize_drawn(
+                        texts=texts,
+                        tokenizer=self.tokenizer,
+                        plain_specials=part.plain_specials,
+                        selection=selection,
+                        packing=packing,
+                    )
+                )
+        from_head = part.rows * packing.length if part.rows and not PACKERS[part.packer].draws else None
+        needed = 1 if selection.samples else from_head
+        # Only packing tells how many tokens are lost to skipped documents and to the ends of aligned rows.
+        while True:
+            tokens = self._tokens(needed)
+            record = do(pack(tokens=tokens.chunks, complete=tokens.complete, selection=selection, packing=packing))
+            if "got" not in record.facts:
+                return record
+            needed = math.ceil(tokens.count / (record.facts["got"] or 1 / 2)) + 1
+
+    @property
+    def _splitting(self) -> Splitting:
+        return Splitting(**{field.name: getattr(self.part, field.name) for field in fields(Splitting)})
+
+    @property
+    def _reading(self) -> Reading:
+        return Reading(**{field.name: getattr(self.part, field.name) for field in fields(Reading)})
+
+    @property
+    def _joiner(self) -> str | None:
+        """One text file is read as a stream even without `join`, so that only its head need be tokenized."""
+        whole_file = self._splitting == Splitting() and [format_of(file) for file in self.source.files] == ["text"]
+        return "" if whole_file and not self.part.judges_documents else self.part.join
+
+    def _selection(self) -> Selection:
+        part, facts = self.part, self.words.facts
+        joined = self._is_flat_token_file() if self.source.holds_tokens else self._joiner is not None
+        with_defaults = part.default_specials and not self.source.holds_tokens
+        before, after = (tuple(facts[side]) if with_defaults else () for side in ("prefix", "suffix"))
+        if part.bos and (bos := self._special("bos")) not in before:
+            before = (bos, *before)
+        if part.eos and (eos := self._special("eos")) not in after:
+            after = (*after, eos)
+        return Selection(
+            joined=joined,
+            before=before,
+            after=after,
+            templated=part.chat or self.source.holds_tokens,
+            skip_empty=part.skip_empty,
+            max_tokens=part.max_tokens,
+            samples=None if joined else part.samples,
+            order=(sum(chunk.count for chunk in self._all_texts()), part.seed or 0) if part.shuffle else None,
+        )
+
+    def _special(self, which: str) -> int:
+        facts, name = self.words.facts, self.tokenizer.name
+        if facts[which] is not None:
+            return int(facts[which])
+        if facts["eos"] is None:
+            raise InputError(
+                f"{name} has no {which.upper()} token, which the part {self.part.name} puts round its documents. "
+                f"Set {which} = false in that part; `lossbook calib RECIPE --print` gives you a recipe to edit."
+            )
+        self.do.note(f"{name} has no BOS, so EOS (id {facts['eos']}) stands in for it.")
+        return int(facts["eos"])
+
+    def _is_flat_token_file(self) -> bool:
+        flat = is_flat(self.source.files[0])
+        if self._splitting != Splitting() or self.part.shuffle or (flat and self.part.judges_documents):
+            raise InputError(
+                f"{self.source.name} holds tokens, and the part {self.part.name} works on the text of documents. "
+                "Give it text, which `lossbook decode` writes."
+            )
+        return flat
+
+    def _all_texts(self) -> list[Stored]:
+        record = self.do(read_part(source=self.source, reading=self._reading, splitting=self._splitting))
+        self.do.note(*reading_notes(self.source.name, record.facts))
+        return record.pieces
+
+    def _head(self, chunks: int | None) -> Call:
+        part, joiner, splitting = self.part, self._joiner, self._splitting
+        cut = joiner is not None and self.words.facts["cuttable"]
+        samples = None if joiner is None else part.samples  # one string has no documents left to count
+        if part.shuffle and (texts := self._all_texts()):
+            return shuffle_part(texts=texts, seed=part.seed or 0, limit=samples, joiner=joiner, cut=cut, chunks=chunks)
+        splitting = replace(splitting, limit=min(filter(None, (part.limit, samples)), default=None))
+        return read_part(
+            source=self.source, reading=self._reading, splitting=splitting, joiner=joiner, cut=cut, chunks=chunks
+        )
+
+    def _tokens(self, needed: int | None) -> Tokenized:
+        do, name, tokenizer, plain = self.do, self.source.name, self.tokenizer, self.part.plain_specials
+        if self.source.holds_tokens:
+            chunks = token_file_tokens(do, self.source, self.words, needed=needed).pieces
+            return Tokenized(chunks, needed is None or sum(chunk.count for chunk in chunks) < needed)
+        if self._joiner is not None:
+            return stream_tokens(do, name, self._head, tokenizer, plain_specials=plain, needed=needed)
+
+        def tokenized(texts: list[Stored], _: int) -> list[Record]:
+            if self.part.chat:
+                return do.each(tokenize_chat(chunks=texts, tokenizer=tokenizer))
+            return do.each(tokenize(chunks=texts, tokenizer=tokenizer, plain_specials=plain))
+
+        return head_tokens(do, name, self._head, tokenized, needed)
+
+
+def listed(dropped: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {what}" for what, count in dropped.items())
+
+
+def _review(do: Runner, part: Part, source: Source, length: int, record: Record) -> None:
+    made, wanted, facts = record.output.count, part.rows or 1, record.facts
+    if made < wanted:
+        skipped = listed({what: count for what, count in facts["dropped"].items() if "documents" in what})
+        cause = (
+            f"none of its documents has {length:,} tokens"
+            if part.per_document
+            else f"its {facts['available']:,} tokens fill {made:,} rows of {length:,}"
+        )
+        more = "--samples" if part.samples and facts["samples"] == part.samples else "text"
+        remedy = "raise max_tokens" if skipped and part.max_tokens else "a smaller --length" + " or --rows" * (made > 0)
+        raise InputError(
+            f"{source.name} has too little text for the part {part.name}: {cause}"
+            f"{f' (after skipping {skipped})' if skipped else ''}, which is {wanted - made:,} short of "
+            f"{wanted:,} rows. Give more {more}, or {remedy}."
+        )
+    if part.samples and part.join is None and facts["samples"] is not None and facts["samples"] < part.samples:
+        do.note(f"{source.name} gave the part {part.name} only {facts['samples']:,} of {part.samples:,} samples.")

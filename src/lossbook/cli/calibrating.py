@@ -1,0 +1,146 @@
+"""The command `calib`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from lossbook.cli.options import Json, with_options
+from lossbook.cli.outcomes import carry_out
+from lossbook.cli.output import print_table, visible
+from lossbook.flows.options import Running, check_choice
+from lossbook.store.errors import InputError
+from lossbook.tasks.calibration.tools import TOOLS, round_trip, usage
+from lossbook.tasks.sources.reading import Reading
+
+if TYPE_CHECKING:
+    from lossbook.flows.execution import Outcome
+
+
+@with_options(Reading, Running)
+def calib(
+    recipe: Annotated[
+        str, typer.Argument(metavar="RECIPE", help="exl2, exl2-measure, concat, awq, gptq, or a TOML file.")
+    ],
+    tokenizer: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="The model to be quantized: a Hub id, a folder or a .gguf file.")
+    ] = None,
+    data: Annotated[str | None, typer.Option(metavar="SOURCE", help="The text, or for exl2 its folder.")] = None,
+    rows: Annotated[int | None, typer.Option(metavar="N", help="Rows in all, shared out among the parts.")] = None,
+    length: Annotated[int | None, typer.Option(metavar="N", help="Tokens in a row.")] = None,
+    samples: Annotated[int | None, typer.Option(metavar="N", help="Stop at N documents in each part.")] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="For the parts that have no seed of their own.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The set, as .safetensors; or the file for the tool of --for.")
+    ] = None,
+    tools: Annotated[
+        list[str] | None, typer.Option("--for", metavar="TOOL", help=f"Export for {', '.join(TOOLS)}. Repeatable.")
+    ] = None,
+    overlap: Annotated[
+        list[str] | None, typer.Option(metavar="SOURCE", help="Check for text shared with this source. Repeatable.")
+    ] = None,
+    overlap_field: Annotated[str | None, typer.Option(metavar="NAME", help="As --field, for --overlap.")] = None,
+    name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="The set's name in the catalog.")] = None,
+    print_recipe: Annotated[
+        bool, typer.Option("--print", help="Print the recipe, to edit, and build nothing.")
+    ] = False,
+    json: Json = False,
+    **options: Any,
+) -> None:
+    """Build a calibration set for a quantizer.
+
+    \b
+    Example:
+      lossbook calib gptq --tokenizer HuggingFaceTB/SmolLM2-135M --data corpus.jsonl --out set.safetensors
+      lossbook calib awq --print > mine.toml
+    """
+    from lossbook.tasks.calibration.recipe_file import RecipeFile
+
+    if print_recipe:
+        print(RecipeFile.find(recipe, Path.cwd()).text(), end="")
+        return
+    if tokenizer is None:
+        raise InputError("A set is made for one tokenizer. Name the model to be quantized with --tokenizer.")
+    from lossbook.flows.calibrating import calib_request
+
+    out, exports = _files(out, tools or [], Path(recipe).stem)
+    options |= {"data": data, "rows": rows, "length": length, "samples": samples, "seed": seed, "name": name}
+    request = calib_request(
+        recipe, tokenizer, out=out, exports=exports, overlap=overlap, overlap_field=overlap_field, **options
+    )
+    carry_out(request, show_calibrations, json=json)
+
+
+def _files(out: Path | None, tools: list[str], stem: str) -> tuple[Path | None, dict[str, Path]]:
+    """`--out` is the one tool's file; or it is the set, and the exports go beside it."""
+    for tool in tools:
+        check_choice("for", tool, TOOLS)
+    if out is None or out.suffix.lower() == ".safetensors":
+        beside = out.with_suffix("") if out else stem
+        return out, {tool: Path(f"{beside}.{tool}{TOOLS[tool].suffix}") for tool in tools}
+    if not tools:
+        raise InputError(f"A set is a .safetensors file, and {out} is not. Change its name, or export with --for TOOL.")
+    if len(set(tools)) > 1:
+        raise InputError(f"{out} can serve one tool. End --out with .safetensors, and each export goes beside it.")
+    return None, {tools[0]: out}
+
+
+def show_calibrations(outcome: "Outcome") -> None:
+    """Each set with its parts and files, then the overlaps that were checked."""
+    for index, result in enumerate(outcome.of_kind("calibration")):
+        print(end="\n" if index else "")
+        _show_parts(result.row)
+        _show_files(result.row)
+    if overlaps := [result.row for result in outcome.of_kind("overlap")]:
+        print()
+        print_table(
+            ["set", "part", "source", "13-grams", "shared"],
+            [
+                (
+                    row["calibration"],
+                    row["part"],
+                    row["dataset"],
+                    f"{row['ngrams']:,}",
+                    "-" if row["share"] is None else f"{row['share']:.2%}",
+                )
+                for row in overlaps
+            ],
+            right=["13-grams", "shared"],
+        )
+
+
+def _show_parts(row: dict[str, Any]) -> None:
+    from lossbook.flows.calibration_parts import listed
+
+    parts = row["parts"]
+    print_table(
+        ["part", "source", "packer", "rows", "share", "documents", "dropped"],
+        [
+            (
+                part["name"],
+                part["source"] or "-",
+                part["packer"],
+                f"{part['rows']:,}",
+                f"{part['rows'] / row['rows']:.1%}",
+                f"{part['documents']:,}",
+                listed(part["dropped"]) or "-",
+            )
+            for part in parts
+        ],
+        title=f"{row['name']}: {row['rows']:,} rows of {row['length']:,} tokens, digest {row['digest'][:12]}",
+        right=["rows", "share", "documents"],
+    )
+    print()
+    print_table(["part", "first tokens", "last tokens"], [(one["name"], one["first"], one["last"]) for one in parts])
+
+
+def _show_files(row: dict[str, Any]) -> None:
+    if row["file"]:
+        print(f"\nWrote {visible(row['file'])}.")
+    elif not row["exports"]:
+        print("\nThe set is in the store. Add --out FILE.safetensors for a copy, or --for TOOL to export it.")
+    for export in row["exports"]:
+        shape = row["rows"], row["length"]
+        print(f"\nWrote {visible(export['file'])} for {export['tool']}. {round_trip(export, *shape) or ''}".rstrip())
+        for line in usage(export["tool"], export["file"], *shape).split("\n"):
+            print(f"  {visible(line)}")

@@ -1,0 +1,137 @@
+"""Finding a recipe's file, and parsing it. Pydantic would add a tenth of a second to every cached command."""
+
+import difflib
+import math
+import os
+import tomllib
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, get_args
+
+from lossbook.store.errors import InputError
+from lossbook.tasks.calibration.packers import PACKERS
+from lossbook.tasks.calibration.recipe import Part, Recipe
+from lossbook.tasks.sources.decoding import read_settings_text
+from lossbook.tasks.sources.paths import absolute
+
+BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.toml"))}
+LEAST = {"length": 2, "seed": 0}  # other whole numbers start at 1
+MOST = (1 << 63) - 1
+# Keys that would have no effect together, or no one meaning.
+CLASHES = {
+    "rows": ("weight",),
+    "columns": ("field",),
+    "chat": ("columns", "split", "drop_lines", "strip", "join", "plain_specials", "default_specials"),
+    "join": ("per_document", "skip_empty", "max_tokens"),
+}
+RANDOM_KEYS = ("name", "packer", "rows", "weight", "seed")
+
+
+@dataclass(frozen=True)
+class RecipeFile:
+    path: Path
+    built_in: str | None
+
+    @classmethod
+    def find(cls, spec: str, base: Path) -> "RecipeFile":
+        """A built-in recipe's name comes first, since a folder of data may well have that name too."""
+        if spec in BUILT_IN:
+            return cls(BUILT_IN[spec], spec)
+        if os.path.isfile(path := absolute(spec.replace("\0", ""), base)):  # noqa: PTH113 (it never raises)
+            return cls(path, None)
+        known = [*BUILT_IN, *(file.name for file in base.glob("*.toml"))]
+        raise InputError(f"{spec!r} is neither a built-in recipe nor a file. {_suggestion(spec, known)}")
+
+    def text(self) -> str:
+        return read_settings_text(self.path)
+
+
+def parse_recipe(text: str, label: str) -> Recipe:
+    """`label` names the recipe in messages."""
+    try:
+        table = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{label} is not valid TOML: {error}. `lossbook calib gptq --print` shows an example."
+        ) from None
+    listed = table.pop("part", None)
+    settings = _checked(table, Recipe, label)
+    if not listed or not isinstance(listed, list) or not all(isinstance(one, dict) for one in listed):
+        raise InputError(f"{label} has no parts. Begin each with the line [[part]], in double brackets.")
+    parts = tuple(_part(one, number, label) for number, one in enumerate(listed, 1))
+    names: set[str] = set()
+    for part in parts:
+        if part.name in names:
+            raise InputError(f"{label}: two parts have the name {part.name!r}. Give each its own.")
+        names.add(part.name)
+    return Recipe(parts=parts, **settings)
+
+
+def _part(table: dict[str, Any], number: int, label: str) -> Part:
+    name = table.get("name")
+    where = f"{label}, part {number}" + (f" ({name[:60]})" if isinstance(name, str) else "")
+    values = _checked(table, Part, where)
+    given = [key for key, value in values.items() if value is not False]
+    packer = values.get("packer", "blocks")
+    if packer not in PACKERS:
+        raise InputError(f"{where}: the packer {packer!r} is not known. {_suggestion(packer, PACKERS)}")
+    for key, others in CLASHES.items():
+        if key in given and (other := next((other for other in others if other in given), None)):
+            raise InputError(f"{where}: {key} and {other} cannot be used together. Drop one of them.")
+    idle = {
+        "per_document": packer != "sampled" and 'packer = "sampled"',
+        "keep_separator": "split" not in given and "split",
+        "join": packer == "aligned" and "another packer, since aligned takes documents one by one",
+        "seed": not PACKERS[packer].draws and "shuffle" not in given and "shuffle, or a packer that draws",
+    }
+    for key in given:
+        if packer == "random" and key not in RANDOM_KEYS:
+            raise InputError(f"{where}: the packer random reads no text, so {key} has no meaning. Drop it.")
+        if idle.get(key):
+            raise InputError(f"{where}: {key} needs {idle[key]}. Change the part, or drop {key}.")
+    wraps = packer == "aligned"
+    return Part(**{"name": f"part{number}", "bos": wraps, "eos": wraps} | values)
+
+
+def _checked(table: dict[str, Any], kind: type[Recipe | Part], where: str) -> dict[str, Any]:
+    types = {field.name: (get_args(field.type) or [field.type])[0] for field in fields(kind) if field.name != "parts"}
+    for key, value in table.items():
+        if key not in types:
+            raise InputError(f"{where}: the key {key[:60]!r} is not known. {_remedy(key, kind, types)}")
+        if wanted := _fault(key, value, types[key]):
+            shown = str(value).lower() if isinstance(value, bool) else repr(value)[:60]
+            raise InputError(f"{where}: {key} is {shown}. Give {wanted}.")
+    if "columns" in table:
+        return table | {"columns": () if table["columns"] == "all" else tuple(table["columns"])}
+    return table
+
+
+def _fault(key: str, value: Any, kind: object) -> str | None:
+    """What the value should have been, if it is not that."""
+    if kind is bool:
+        return None if type(value) is bool else "true or false, without quotes"
+    if kind is int:
+        least = LEAST.get(key, 1)
+        return None if type(value) is int and least <= value <= MOST else f"a whole number from {least} up, unquoted"
+    if kind is float:
+        return None if type(value) in (int, float) and 0 < value < math.inf else "a number above 0, unquoted"
+    if kind is str:
+        may_be_empty = key in ("join", "description")
+        return None if type(value) is str and (value or may_be_empty) else "some text in quotes"
+    named = isinstance(value, list) and value and all(isinstance(name, str) and name for name in value)
+    return None if named or value == "all" else '"all", or a list of names such as ["title", "body"]'
+
+
+def _remedy(key: str, kind: type[Recipe | Part], known: Iterable[str]) -> str:
+    if kind is Part and key in ("description", "data", "length"):
+        return "It belongs to the whole recipe: move it above the first [[part]]."
+    if kind is Recipe and key in (field.name for field in fields(Part)):
+        return "It belongs to a part: move it below a [[part]] line."
+    return _suggestion(key, [*known, "part"] if kind is Recipe else known)
+
+
+def _suggestion(word: str, known: Iterable[str]) -> str:
+    known = list(known)
+    near = difflib.get_close_matches(word[:200].lower(), known, n=1)
+    return f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(known)}."

@@ -1,0 +1,86 @@
+"""Steps that read a recipe's part into chunks of text, and that tokenize its conversations."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING
+
+from lossbook.store.artifacts import Stored
+from lossbook.store.folder import Store
+from lossbook.store.steps import Output, step
+from lossbook.tasks import loaded, progress
+from lossbook.tasks.calibration.choices import Splitting
+from lossbook.tasks.models.locate import TokenizerFiles
+from lossbook.tasks.sources.locate import Source
+from lossbook.tasks.sources.reading import Reading, Tally
+from lossbook.tasks.steps.reading import head_of
+from lossbook.tasks.steps.tokenizing import LIBRARIES
+
+if TYPE_CHECKING:
+    from lossbook.tasks.sources.documents import Document
+
+
+@step(version=1)
+def read_part(
+    store: Store,
+    *,
+    source: Source,
+    reading: Reading,
+    splitting: Splitting,
+    joiner: str | None = None,
+    cut: bool = False,
+    chunks: int | None = None,
+) -> Output:
+    """The first `chunks` chunks of the part's documents: each on its own, or with `joiner` as one string."""
+    from lossbook.tasks.calibration.splitting import part_documents
+
+    tally = Tally()
+    output = _chunked(store, part_documents(source, reading, splitting, tally), joiner, cut, chunks)
+    return replace(output, facts=output.facts | asdict(tally))
+
+
+@step(version=1)
+def shuffle_part(
+    store: Store,
+    *,
+    texts: list[Stored],
+    seed: int,
+    limit: int | None = None,
+    joiner: str | None = None,
+    cut: bool = False,
+    chunks: int | None = None,
+) -> Output:
+    """As `read_part`, for the first `limit` of the documents in `texts` once they are shuffled."""
+    from lossbook.tasks.calibration.order import permutation, texts_in_order
+    from lossbook.tasks.sources.documents import Document
+
+    order = permutation(sum(chunk.count for chunk in texts), seed)[:limit]
+    documents = (Document(text=text, meta={}) for text in texts_in_order(store, texts, order))
+    return _chunked(store, documents, joiner, cut, chunks)
+
+
+@step(version=1, libraries=LIBRARIES, each=("chunks",))
+def tokenize_chat(store: Store, *, chunks: list[Stored], tokenizer: TokenizerFiles) -> Iterator[Output]:
+    """Conversations as the chat template renders them. Calibration needs no labels, so any template will do."""
+    from lossbook.store.errors import InputError
+    from lossbook.tasks.tables import read_rows
+    from lossbook.tasks.text.conversations import TemplateError
+    from lossbook.tasks.text.supervised import render_conversation
+    from lossbook.tasks.tokens import Tokens, put_tokens
+
+    encoder = loaded.encoder(tokenizer)
+    for chunk in chunks:
+        try:
+            texts = [render_conversation(encoder, json.loads(row["text"])) for row in read_rows(store, chunk, ["text"])]
+        except TemplateError as error:
+            raise InputError(str(error)) from error
+        yield Output(put_tokens(store, [Tokens.bare(one.ids) for one in encoder.encode_documents(texts)]))
+        progress.advance(chunk.count)
+
+
+def _chunked(store: Store, documents: "Iterable[Document]", joiner: str | None, cut: bool, most: int | None) -> Output:
+    from lossbook.tasks.chunks import document_chunks, stream_chunks, whole
+
+    if joiner is None:
+        return head_of(store, document_chunks(store, (document.text for document in whole(documents))), most)
+    return head_of(store, stream_chunks(store, documents, joiner=joiner, cut=cut), most)

@@ -1,0 +1,57 @@
+"""Steps that measure how much text a calibration set shares with a source."""
+
+import itertools
+from typing import Any
+
+from lossbook.store.artifacts import Stored
+from lossbook.store.errors import InputError
+from lossbook.store.folder import Store
+from lossbook.store.steps import Output, step
+from lossbook.tasks.sources.locate import Source
+from lossbook.tasks.sources.reading import Reading, Tally
+from lossbook.tasks.steps.reading import head_of
+
+WHOLE_SET = "all"  # the one part of a set that does not name its parts
+
+
+@step(version=1)
+def first_row(store: Store, *, source: Source, reading: Reading) -> Output:
+    """Whether the source holds supervised data. Trying to read it as text would tell too, but no failure is cached."""
+    from lossbook.tasks.sources.formats import format_of
+    from lossbook.tasks.sources.rows import read_rows
+    from lossbook.tasks.text.exchanges import split_row
+
+    is_text = bool(source.files) and format_of(source.files[0]) == "text"
+    row = None if is_text else next(read_rows(source, reading, Tally()), None)
+    try:
+        exchanges = bool(row and split_row(row.values, reading.field))
+    except ValueError:
+        exchanges = False
+    return Output(head_of(store, iter(()), None).artifact, facts={"exchanges": exchanges})
+
+
+@step(version=1)
+def count_overlap(store: Store, *, calibration: Stored, tokens: list[Stored], vocabulary: str) -> Output:
+    """The output counts each row's 13-grams, and those that are in `tokens` too. The facts sum them by part."""
+    import numpy as np
+    import pyarrow as pa
+
+    from lossbook.tasks.calibration.ngrams import shared_ngrams
+    from lossbook.tasks.tables import numbers, put_table, read_table
+    from lossbook.tasks.token_files.reading import read_note, read_token_rows
+
+    path = store.path(calibration)
+    note, rows = read_note(path), [np.array(row.ids) for row in read_token_rows(path)]
+    if not rows:
+        raise InputError("The calibration set holds no rows. Build it again.")
+    other = (numbers(read_table(store, chunk, ["ids"])["ids"].combine_chunks().flatten()) for chunk in tokens)
+    found = shared_ngrams(rows, other)
+    parts, remaining = [], iter(found.rows)
+    for name, count in note["parts"] or [(WHOLE_SET, len(rows))]:
+        own = list(itertools.islice(remaining, count))
+        parts.append({"part": name, "ngrams": sum(row[0] for row in own), "shared": sum(row[1] for row in own)})
+    facts: dict[str, Any] = {"parts": parts, "dataset_ngrams": found.other[0], "dataset_shared": found.other[1]}
+    facts["comparable"] = note["vocabulary"] in (None, vocabulary)
+    schema = pa.schema([("ngrams", pa.int64()), ("shared", pa.int64())])
+    columns = dict(zip(schema.names, zip(*found.rows, strict=True), strict=True))
+    return Output(put_table(store, "overlap", schema, columns), facts=facts)
