@@ -3,14 +3,18 @@
 from typing import Any
 
 from lossbook.catalog.querying import connect, select
+from lossbook.store.artifacts import Stored
+from lossbook.store.errors import InputError
 from lossbook.store.folder import Store
+
+SHORTEST_PREFIX = 4  # of an id or digest
 
 
 def facts_of(store: Store, digest: str) -> dict[str, Any]:
     """The facts of the newest step that made this artifact. Empty if it was not made here."""
     if not store.exists:
         return {}
-    with connect(store) as connection:
+    with connect(store, catch_up=False) as connection:
         query = "SELECT facts FROM internal.records WHERE digest = ? ORDER BY created_at DESC LIMIT 1"
         return next((dict(row["facts"]) for row in select(connection, query, [digest])), {})
 
@@ -24,3 +28,36 @@ def perplexity_by_part(store: Store, score_id: str) -> list[dict[str, Any]]:
     """
     with connect(store, catch_up=False) as connection:
         return select(connection, query, [score_id])
+
+
+def score_named(store: Store, score_id: str) -> dict[str, Any]:
+    """The full id of the score that starts so, and the names that it has had."""
+    query = """
+        SELECT score_id, list_sort(list(DISTINCT model || ' on ' || dataset)) AS names
+        FROM perplexity_history WHERE starts_with(score_id, ?) GROUP BY score_id
+    """
+    with connect(store) as connection:
+        found = select(connection, query, [score_id.strip().lower()])
+    if len(found) != 1 or len(score_id.strip()) < SHORTEST_PREFIX:
+        problem = "does not single out a score" if found else "is no score's id"
+        raise InputError(f"{score_id!r} {problem}. List them: lossbook sql 'SELECT score_id, model FROM perplexity'")
+    return found[0]
+
+
+def calibration_named(store: Store, reference: str) -> tuple[Stored, str] | None:
+    """A calibration set and its name, found by that name, by its digest, or by the digest of an export of it."""
+    if not store.exists:
+        return None
+    query = """
+        SELECT o.kind, o.digest, o.file, o.size, o.count, e.body ->> 'name' AS name
+        FROM internal.entries e JOIN internal.objects o ON o.digest = e.digest AND o.kind = 'calibration'
+        WHERE e.kind = 'calibration' AND (
+            name = $1 OR (length($1) >= 8 AND starts_with(o.digest, $1)) OR o.digest IN (
+                SELECT i.digest FROM internal.inputs i JOIN internal.records r USING (record_id) WHERE r.digest = $1
+            )
+        )
+        ORDER BY e.run_at DESC LIMIT 1
+    """
+    with connect(store, catch_up=False) as connection:
+        rows = select(connection, query, [reference])
+    return next(((Stored(**{key: row[key] for key in row if key != "name"}), row["name"]) for row in rows), None)

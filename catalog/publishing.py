@@ -43,7 +43,7 @@ def publish(store: Store, *, replace: bool = False, rebuild: bool = False) -> No
     """Catch up with the store. `replace` makes a new file even if the old is fresh; `rebuild` ignores the old."""
     if not (replace or rebuild) and is_fresh(store):
         return
-    with store.lock("catalog"):
+    with store.lock("catalog", keep=True):
         if not (replace or rebuild) and is_fresh(store):
             return
         pending = journal.unpublished(store)

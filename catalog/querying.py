@@ -25,12 +25,8 @@ def connect(store: Store, *, catch_up: bool = True) -> Connection:
 
     Opening the file directly would give a process that already holds an older catalog that same old one again.
     """
-    if not store.exists:
-        raise InputError(
-            f"There is no store at {store.root}. Run `lossbook eval` or `lossbook demo` first, or give --store."
-        )
     if catch_up or not is_ours(store):
-        publish(store.create())
+        publish(store.require())
     spill = Path(tempfile.gettempdir()) / f"lossbook-{new_run_id()}"
     for attempt in range(ATTEMPTS):
         connection = duckdb.connect(config=OFFLINE | {"temp_directory": str(spill)})

@@ -9,7 +9,7 @@ from lossbook.store.folder import Store
 from lossbook.store.runs import Entry, RunFile
 
 # Each of these kinds of entry has a view `internal.KIND_rows`: the columns of its public view, and those below.
-RESULT_KINDS = ("score", "comparison", "calibration", "overlap", "token_file")
+RESULT_KINDS = ("score", "comparison", "calibration", "overlap", "token_file", "registration")
 BOOKKEEPING = ("run_id", "run_at", "cached", "slot", "is_current")
 
 
@@ -33,7 +33,7 @@ def current_bodies(store: Store, slots: Sequence[str]) -> dict[str, dict[str, An
     """What was last asked for in each slot that has been used."""
     if not store.exists or not slots:
         return {}
-    with connect(store) as connection:
+    with connect(store, catch_up=False) as connection:  # a run that changes a current row publishes it
         return {row["slot"]: row["body"] for row in _current(connection, slots)}
 
 

@@ -1,1 +1,19 @@
-"""Prefect flows that compose the tasks, with the local server, schedules and the Dask runner."""
+"""Prefect flows that compose the tasks, with the local server, schedules and the Dask runner.
+
+The names in `__all__` are public. They load on first use, since the cached path must not import Prefect.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lossbook.flows.public import calib_flow, compare_flow, eval_flow, project_flow, tokenize_flow
+    from lossbook.flows.server import local_server
+
+__all__ = ["calib_flow", "compare_flow", "eval_flow", "local_server", "project_flow", "tokenize_flow"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'lossbook.flows' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"lossbook.flows.{'server' if name == 'local_server' else 'public'}"), name)

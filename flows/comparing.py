@@ -9,6 +9,8 @@ from typing import Any
 from lossbook.flows.execution import Request, shown_parameters
 from lossbook.flows.inputs import Inputs, Spec
 from lossbook.flows.options import Loading, Options, Running, Scoring
+from lossbook.flows.overlap import overlap_entries
+from lossbook.flows.registering import registered_calibration
 from lossbook.flows.runner import Job, Runner
 from lossbook.flows.scoring import GROUPS, Evaluation, ScoreFile, material_for, named_models
 from lossbook.flows.windows import Windows
@@ -111,7 +113,7 @@ class Comparison:
                 cached=do.is_hit(record, *divergences),
                 body=names | digests | ids | {"setting": windows.setting},
             )
-            return [*entries, entry]
+            return [*entries, entry, *_overlap(do, windows, model)]
 
         steps = [*reference.material.steps, diverge.name, summarize.name, summarize_comparison.name]
         label = f"{model.model.name} against {reference.model.name} on {reference.material.source.name}"
@@ -167,6 +169,16 @@ class Comparison:
         return windows.run(do, diverge(states=[record.output for record in states], head=head.output, **common))
 
 
+def _overlap(do: Runner, windows: Windows, model: Evaluation) -> list[Entry]:
+    """Warn if the set that the model is registered with shares text with what it is judged on."""
+    found, material = registered_calibration(do, model.model), model.material
+    if found is None:
+        return []
+    return overlap_entries(
+        do, *found, material.source, material.tokenizer, material.reading, vocabulary=windows.vocabulary
+    )
+
+
 def compared(model: ModelFiles, reference: Evaluation, loading: Loading) -> Evaluation:
     length = reference.material.scoring.length or 0
     if model.context and length > model.context:
@@ -179,11 +191,12 @@ def compare_request(
     models: Sequence[Spec | ModelFiles],
     data: Spec,
     *,
-    names: Sequence[str] = (),
+    name: str | Sequence[str] | None = None,
     out: Spec | None = None,
     unit: str = "nats",
     **given: Any,
 ) -> Request:
+    names = [name] if isinstance(name, str) else name or []
     options = Options(given, Limits, *GROUPS)
     loading, output = options[Loading], ScoreFile.of(out, unit)
 

@@ -6,7 +6,7 @@ import logging
 import os
 import platform
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,8 @@ class Outcome:
     store: Store
     computed: int  # steps; in a dry run, those that are sure to be computed
     cached: int
-    results: list[Result] = field(default_factory=list)
+    entries: list[Entry] = field(default_factory=list)
+    results: list[Result] = field(default_factory=list)  # of those entries that are rows of a view
     records: dict[str, Record] = field(default_factory=dict)  # by id
     plan: list[PlannedStep] | None = None  # of a dry run
     notes: list[str] = field(default_factory=list)
@@ -44,11 +45,22 @@ class Outcome:
     def limits_passed(self) -> list[str]:
         return [text for texts in self.breaches.values() for text in texts]
 
+    @property
+    def problems(self) -> list[str]:
+        """Either kind fails the flow, so that Prefect's automations can act on it."""
+        return [*map(str, self.failures), *self.limits_passed]
+
     def of_kind(self, kind: str) -> list[Result]:
         return [result for result in self.results if result.entry.kind == kind]
 
     def record(self, result: Result) -> Record:
         return self.records[str(result.entry.record_id)]
+
+    def summary(self, results: list[dict[str, Any]] | None = None) -> dict[str, Any]:
+        """What `--json` prints and a public flow returns."""
+        rows = [result.row for result in self.results] if results is None else results
+        plan = {} if self.plan is None else {"plan": [asdict(step) for step in self.plan]}
+        return {"steps": {"computed": self.computed, "cached": self.cached}, "results": rows, **plan}
 
     def or_raise(self) -> "Outcome":
         """For Python callers, who get notes through the log and failures as exceptions."""
@@ -93,16 +105,15 @@ class Run:
         self.flow_run_id: str | None = None
         self.schedule: str | None = None
         self._started_at = journal.now()
-        self._entries: list[Entry] = []
         self._failures: dict[str, LossbookError] = {}
         self._written = False
 
     def work(self, runner: Runner) -> None:
         """Do the jobs. One that fails does not stop the others."""
-        self.runner, self._entries, self._failures = runner, [], {}
+        self.runner, self._failures = runner, {}
         for job in self.jobs:
             try:
-                self._entries += runner.run(job)
+                runner.entries += runner.run(job)
             except MissingError:
                 raise
             except Exception as error:
@@ -124,6 +135,7 @@ class Run:
             store=self.store,
             computed=file.computed,
             cached=file.cached,
+            entries=file.entries,
             results=results,
             records={record.id: record for record in self.runner.records.values()},
             notes=file.notes,
@@ -174,7 +186,7 @@ class Run:
             schedule=self.schedule,
             notes=self._notes(),
             errors=list(self._failures),
-            entries=list({entry.slot: entry for entry in self._entries}.values()),
+            entries=list({entry.slot: entry for entry in self.runner.entries}.values()),
         )
         self._written = True
         write_run(self.store, file)

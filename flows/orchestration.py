@@ -26,6 +26,7 @@ from lossbook.flows.meter import meter
 from lossbook.flows.runner import Runner
 from lossbook.store.cache import Cache
 from lossbook.store.errors import PassingError
+from lossbook.store.runs import alive_lock
 from lossbook.store.steps import Call
 from lossbook.tasks.placement import Placement
 
@@ -114,9 +115,9 @@ class TaskRunner(Runner):
 def work_as_tasks(run: Run) -> Outcome:
     """Do a run's jobs within the flow that is running."""
     running = run.request.running
-    run.flow_run_id, run.schedule = flow_run.id, deployment.name
+    run.flow_run_id, run.schedule = flow_run.id, deployment.name and deployment.name.rsplit("@", 1)[0]
     cluster = Cluster(run.store, running.dask, running.workers) if running.dask or running.workers else None
-    with cluster or contextlib.nullcontext():
+    with run.store.lock(alive_lock(run.cache.run_id)), cluster or contextlib.nullcontext():
         run.work(TaskRunner(run.cache, cluster, quiet=running.quiet))
 
     @task(task_run_name="publish", cache_policy=NO_CACHE, persist_result=False)
@@ -127,12 +128,6 @@ def work_as_tasks(run: Run) -> Outcome:
     outcome = publish()()
     _post_tables(outcome)
     return outcome
-
-
-def final_state(outcome: Outcome) -> State[Any] | None:
-    """Failed if a job failed or a limit was passed, so that Prefect's automations can act on either."""
-    problems = [*map(str, outcome.failures), *outcome.limits_passed]
-    return Failed(message="\n".join(problems)) if problems else None
 
 
 def work_as_flow(run: Run) -> Outcome:
@@ -157,7 +152,7 @@ def _work(request: dict[str, Any]) -> State[Any] | None:
     # The run comes by a context variable: a Dask worker is sent the flow, and with it all that it closes over.
     run, outcomes = _this_run.get()
     outcomes.append(work_as_tasks(run))
-    return final_state(outcomes[0])
+    return Failed(message="\n".join(outcomes[0].problems)) if outcomes[0].problems else None
 
 
 def _groups(calls: list[Call], size: int) -> Iterator[list[Call]]:

@@ -26,7 +26,7 @@ def plan(jobs: Sequence[Job], runner: Runner) -> tuple[list[PlannedStep], list[L
     for job in jobs:
         misses: list[Miss] = []
         try:
-            runner.run(job)
+            runner.entries += runner.run(job)
         except MissingError as error:
             misses = error.misses
         except LossbookError as error:

@@ -60,6 +60,7 @@ class Runner:
     def __init__(self, cache: Cache, *, dry_run: bool = False) -> None:
         self.cache, self.dry_run = cache, dry_run
         self.records: dict[str, Record] = {}  # by key: all that this run has used
+        self.entries: list[Entry] = []  # of the jobs that are done
         self.notes: list[str] = []
         self.job: Job | None = None  # the one in hand
         self.hits: Counter[str] = Counter()  # that job's, by step

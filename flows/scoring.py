@@ -185,11 +185,12 @@ def eval_request(
     models: Sequence[Spec | ModelFiles],
     data: Spec | Source,
     *,
-    names: Sequence[str] = (),
+    name: str | Sequence[str] | None = None,
     out: Spec | None = None,
     unit: str = "nats",
     **given: Any,
 ) -> Request:
+    names = [name] if isinstance(name, str) else name or []
     options = Options(given, *GROUPS)
     scoring, reading, loading = options[Scoring], options[Reading], options[Loading]
     output = ScoreFile.of(out, unit)

@@ -126,6 +126,20 @@ def lease() -> Iterator[Server | None]:
         yield server
 
 
+@contextlib.contextmanager
+def local_server() -> Iterator[Server | None]:
+    """Within this block, Prefect uses lossbook's shared local server, unless you have set one of your own."""
+    with lease() as server, connected(server):
+        yield server
+
+
+def revive() -> None:
+    """For a client that lives for days: start the server again, on the same port, if it has been killed."""
+    with gate():
+        if not running():
+            _start()
+
+
 def silence_telemetry() -> None:
     """Prefect reads this when it is imported."""
     os.environ.setdefault("DO_NOT_TRACK", "1")

@@ -55,8 +55,12 @@ class Cache:
             for key in sorted(wanted):  # one order for everyone, so no deadlock
                 locks.enter_context(self.store.lock(key, waiting_for=f"the same {calls[0].step.name} step"))
             missing = [call for call in wanted.values() if not self.find(call)]
-            if missing:
-                self._compute(missing)
+            try:
+                if missing:
+                    self._compute(missing)
+            except FileNotFoundError:
+                self._check(join(missing))  # says so if `gc` took an input between our look and our read
+                raise
         return len(missing)
 
     def _newest(self, call: Call) -> Record | None:

@@ -8,11 +8,12 @@ import contextlib
 import json
 import logging
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from filelock import FileLock, Timeout
 
@@ -23,6 +24,8 @@ from lossbook.store.hashing import hash_file
 FORMAT = 1
 DEFAULT_NAME = ".lossbook"
 FOLDERS = ("objects", "records", "runs", "unpublished", "locks", "tmp")
+
+OBJECT_NAME = re.compile(r"objects/\w+/[0-9a-f]{2}/[0-9a-f]{64}\.\w+")
 
 log = logging.getLogger("lossbook")
 
@@ -81,6 +84,14 @@ class Store:
                 "Upgrade lossbook; the store was not touched."
             )
 
+    def require(self) -> Self:
+        """For a command that has nothing to do in a new store."""
+        if not self.exists:
+            raise InputError(
+                f"There is no store at {self.root}. Run `lossbook eval` or `lossbook demo` first, or give --store."
+            )
+        return self.create()
+
     def create(self) -> Self:
         """Make the store if it is new, and the empty folders that a copy may have dropped."""
         if not self.exists and self.root.is_dir():
@@ -130,6 +141,7 @@ class Store:
         size = temporary.stat().st_size
         temporary.chmod(temporary.stat().st_mode & 0o444)
         self.install(temporary, file)
+        self.mark(file, "lost").unlink(missing_ok=True)
         return Stored(kind=kind, digest=digest or bytes_digest, file=file, size=size, count=count)
 
     def has(self, artifact: Stored) -> bool:
@@ -144,16 +156,25 @@ class Store:
             raise GoneError(frozenset([artifact.file]))
         return self.root / artifact.file
 
-    def mark(self, file: str) -> Path:
-        """The file whose presence says that `gc` took this object on purpose."""
-        return self.root / f"{file}.collected"
+    def mark(self, file: str, fate: Literal["collected", "lost"]) -> Path:
+        """An empty file that says why an object is absent: `gc` took it, or `verify` has already told of its loss."""
+        return self.root / f"{file}.{fate}"
+
+    def objects(self) -> Iterator[str]:
+        """The name of every object that is there."""
+        for path in (self.root / "objects").glob("*/*/*"):
+            if OBJECT_NAME.fullmatch(name := path.relative_to(self.root).as_posix()):
+                yield name
 
     def was_collected(self, artifact: Stored) -> bool:
-        return self.mark(artifact.file).exists() and not (self.root / artifact.file).exists()
+        return self.mark(artifact.file, "collected").exists() and not (self.root / artifact.file).exists()
 
     @contextlib.contextmanager
-    def lock(self, name: str, *, waiting_for: str | None = None) -> Iterator[None]:
-        """Hold a lock that the system frees when its holder dies, so there is never a stale one to clear."""
+    def lock(self, name: str, *, waiting_for: str | None = None, keep: bool = False) -> Iterator[None]:
+        """Hold a lock that the system frees when its holder dies, so there is never a stale one to clear.
+
+        Unless `keep`, its file is removed at the end. That suits a step's lock: whoever waited then finds the record.
+        """
         lock = FileLock(self.root / "locks" / name)
         try:
             lock.acquire(timeout=2)
@@ -164,7 +185,16 @@ class Store:
         try:
             yield
         finally:
+            if not keep:
+                Path(lock.lock_file).unlink(missing_ok=True)
             lock.release()
+
+    def is_locked(self, name: str) -> bool:
+        try:
+            with FileLock(self.root / "locks" / name, timeout=0):
+                return False
+        except Timeout:
+            return True
 
 
 def _sync(path: Path) -> None:

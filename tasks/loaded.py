@@ -51,7 +51,7 @@ def engine(model: ModelFiles, dtype: str, placement: Placement, *, beside: Model
     with _engine_lock:
         if key not in _engines:
             free_models(keep=beside)
-            _engines[key] = _load(model, dtype, placement)
+            _engines[key] = engine_around(module(model, dtype, placement), model, placement)
         return _engines[key]
 
 
@@ -83,13 +83,18 @@ def checkpoint_of(model: ModelFiles) -> Checkpoint | None:
     )
 
 
-def _load(model: ModelFiles, dtype: str, placement: Placement) -> Engine:
-    from lossbook.tasks.engine.engine import Engine
+def module(model: ModelFiles, dtype: str, placement: Placement) -> Any:
+    """The model as transformers gives it, before an engine has tuned it. It is not kept."""
     from lossbook.tasks.engine.loading import load_model
 
     checkpoint = checkpoint_of(model)
     if checkpoint is None:
-        return Engine(lent[model.digest], name=model.name, batch_tokens=placement.batch_tokens, owned=False)
+        return lent[model.digest]
     device = placement.device or best_device(probe_again=True)
-    module = load_model(checkpoint, device=device, dtype=dtype, max_memory=dict(placement.max_memory) or None)
-    return Engine(module, name=model.name, batch_tokens=placement.batch_tokens)
+    return load_model(checkpoint, device=device, dtype=dtype, max_memory=dict(placement.max_memory) or None)
+
+
+def engine_around(loaded: Any, model: ModelFiles, placement: Placement) -> Engine:
+    from lossbook.tasks.engine.engine import Engine
+
+    return Engine(loaded, name=model.name, batch_tokens=placement.batch_tokens, owned=model.digest not in lent)

@@ -3,31 +3,8 @@
 import json
 import random
 
-WORDS = [
-    "the",
-    "a",
-    "cat",
-    "dog",
-    "sat",
-    "on",
-    "mat",
-    "and",
-    "ran",
-    "far",
-    "to",
-    "see",
-    "big",
-    "small",
-    "red",
-    "tree",
-    "house",
-    "river",
-    "café",
-    "naïve",
-    "東京",
-    "42",
-    "it's",
-]
+SENTENCE = "the a cat dog sat on mat and ran far to see big small red tree house river café naïve 東京 42 it's"
+WORDS = SENTENCE.split()
 
 
 def prose(words, seed=0):

@@ -64,3 +64,8 @@ SELECT model_digest, base_digest, 'model', 'model', 'register', 'base', NULL FRO
 UNION
 SELECT model_digest, calibration_digest, 'model', 'calibration', 'register', 'calibration', NULL
 FROM models WHERE calibration_digest IS NOT NULL;
+
+CREATE VIEW internal.registration_rows AS
+SELECT models.* EXCLUDE (first_seen), run_id, run_at, cached, slot, is_current
+FROM internal.entries JOIN models ON model_digest = digest
+WHERE kind = 'registration';

@@ -4,10 +4,8 @@ import contextlib
 import csv
 import itertools
 import json
-import os
 import pickle
 import tempfile
-import uuid
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lossbook.store.errors import InputError
+from lossbook.store.exporting import check_target, replacing
 from lossbook.tasks.sources.arrow_rows import BATCH_ROWS, batches, parquet_schema
 from lossbook.tasks.sources.documents import as_json, with_documents
 from lossbook.tasks.sources.locate import Source
@@ -25,24 +24,27 @@ from lossbook.tasks.sources.rows import file_rows, files_of, hub_rows
 EXTENSIONS = (".jsonl", ".json", ".parquet", ".csv", ".tsv")
 
 
-def check_out(source: Source, out: Path) -> None:
-    """Refuse a place that `write_rows` cannot write to. It is cheap, so call it before scoring."""
-    if out.suffix.lower() not in EXTENSIONS:
-        raise InputError(f"Rows cannot be written to {out.name}. End the name in one of {', '.join(EXTENSIONS)}.")
-    if out.is_dir():
-        raise InputError(f"{out} is a folder. Give --out the name of a file.")
-    if out.exists() and any(file.exists() and out.samefile(file) for file in source.files):
-        raise InputError(f"{out} is part of the data that is being read. Give --out another name.")
+def write_rows(
+    source: Source,
+    reading: Reading,
+    keep: Callable[[int], bool],
+    out: Path,
+    is_document: Callable[[Row], bool] | None = None,
+) -> int:
+    """Write the rows whose document number passes `keep`, in the format of `out`'s extension, and count them.
 
-
-def write_rows(source: Source, reading: Reading, keep: Callable[[int], bool], out: Path) -> int:
-    """Write the rows whose document number passes `keep`, in the format of `out`'s extension, and count them."""
-    check_out(source, out)
+    The documents are the rows with text, unless `is_document` says which they are.
+    """
+    check_target(out, EXTENSIONS, inputs=source.files)
     numbers, count = itertools.count(), 0
 
     def kept(rows: Iterator[Row], label: str, is_text: bool = False) -> Iterator[Row]:
         nonlocal count
-        for row in rows if is_text else (row for row, _ in with_documents(rows, label, reading, Tally())):
+        if is_document:
+            rows = filter(is_document, rows)
+        elif not is_text:
+            rows = (row for row, _ in with_documents(rows, label, reading, Tally()))
+        for row in rows:
             if keep(next(numbers)):
                 count += 1
                 yield row
@@ -51,7 +53,7 @@ def write_rows(source: Source, reading: Reading, keep: Callable[[int], bool], ou
     parts = [kept(file_rows(path, label, kind, reading, Tally()), label, kind == "text") for path, label, kind in files]
     rows = kept(hub_rows(source, reading, Tally()), source.name) if source.hub else itertools.chain(*parts)
     extension = out.suffix.lower()
-    with _replacing(out) as temporary:
+    with replacing(out) as temporary:
         if extension in (".jsonl", ".json"):
             _write_json(rows, temporary, as_array=extension == ".json")
         elif extension != ".parquet":
@@ -61,23 +63,6 @@ def write_rows(source: Source, reading: Reading, keep: Callable[[int], bool], ou
         else:
             _write_parquet(rows, temporary, source.name)
     return count
-
-
-@contextlib.contextmanager
-def _replacing(out: Path) -> Iterator[Path]:
-    temporary = out.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        temporary.touch()
-    except (PermissionError, FileExistsError, NotADirectoryError) as error:
-        raise InputError(f"{out} cannot be written: {error.strerror}. Give --out another place.") from None
-    try:
-        yield temporary
-        with temporary.open("rb+") as file:
-            os.fsync(file.fileno())
-        temporary.replace(out)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def _write_json(rows: Iterable[Row], path: Path, *, as_array: bool) -> None:

@@ -66,15 +66,16 @@ def test_documents_keep_their_rows_columns_and_order(project, cli):
         expected = plain_losses("alpha", tokenizer(texts[index]).input_ids[:64])
         assert rows[index]["nll_sum"] == pytest.approx(sum(expected), rel=1e-5)
     (spelled,) = cli.sql("SELECT string_agg(token, '' ORDER BY position) AS text FROM token_nll WHERE document = 0")
-    assert spelled["text"] == " cat sat"
-    assert rows[0]["bytes"] == len(" cat sat")
+    assert spelled["text"] == tokenizer.decode(tokenizer(texts[0]).input_ids[1:])
+    assert rows[0]["bytes"] == len(spelled["text"])
 
 
 def test_a_repeat_computes_nothing_and_imports_nothing_heavy(project, cli):
     first = cli.json("eval", "alpha", *DOCUMENTS)
     script = (
         "import sys; from lossbook.cli.main import run; status = run(sys.argv[1:]);"
-        "heavy = {'torch', 'transformers', 'prefect', 'pyarrow'} & set(sys.modules); sys.exit(str(heavy) if heavy else status)"
+        "heavy = {'torch', 'transformers', 'prefect', 'pyarrow'} & set(sys.modules);"
+        "sys.exit(str(heavy) if heavy else status)"
     )
     command = [sys.executable, "-c", script, "eval", "alpha", *DOCUMENTS, "--json"]
     again = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
@@ -117,8 +118,8 @@ def test_one_changed_byte_misses_even_with_size_and_mtime_kept(project, cli, mon
 def test_a_second_model_reuses_the_tokens_and_each_loads_once(project, cli, monkeypatch):
     from lossbook.tasks import loaded
 
-    held, load = [], loaded._load
-    monkeypatch.setattr(loaded, "_load", lambda *given: held.append(len(loaded._engines)) or load(*given))
+    held, load = [], loaded.module
+    monkeypatch.setattr(loaded, "module", lambda *given: held.append(len(loaded._engines)) or load(*given))
     monkeypatch.setattr("lossbook.flows.orchestration.ITEMS_PER_TASK", 2)
     rows = cli.json("eval", "alpha", "beta", "--data", "story.txt", "--shard-tokens", 64)["results"]
     assert [row["model"] for row in rows] == ["alpha", "beta"]
@@ -260,7 +261,7 @@ def test_a_model_in_memory_hits_only_with_a_version_and_is_left_as_it_was(projec
 def test_the_api_returns_a_list_for_a_list_and_names_a_near_option(project):
     scores = lossbook.evaluate(["alpha", project / "beta"], "story.txt", limit=2)
     assert [(score.model, score.tokens) for score in scores] == [("alpha", 126), ("beta", 126)]
-    assert lossbook.connect().sql("SELECT count(*) FROM perplexity").fetchone() == (2,)
+    assert lossbook.connect().execute("SELECT count(*) FROM perplexity").fetchall() == [(2,)]
     with pytest.raises(lossbook.InputError, match="Did you mean 'length'"):
         lossbook.evaluate("alpha", "story.txt", lenght=8)
 

@@ -5,7 +5,6 @@ import pickle
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hub_standin import DROP, HubStandIn
 from input_samples import adapter, checkpoint, gguf_file, jsonl, put
 
 from lossbook.store.errors import InputError, PassingError
@@ -13,6 +12,8 @@ from lossbook.tasks.models.locate import locate_model, locate_tokenizer
 from lossbook.tasks.sources.documents import read_documents
 from lossbook.tasks.sources.locate import locate_source
 from lossbook.tasks.sources.reading import Reading, Tally
+
+from hub_standin import DROP, HubStandIn
 
 CARD = """---
 configs:

@@ -43,7 +43,7 @@ def test_a_failure_leaves_the_old_file_and_the_source_is_never_overwritten(tmp_p
     source = source_at(put(tmp_path / "a.jsonl", '{"text": "a"}\nbroken\n'))
     out = put(tmp_path / "b.jsonl", "old")
     (tmp_path / "link.jsonl").symlink_to(tmp_path / "a.jsonl")
-    for name, message in [("b.jsonl", "line 2"), ("link.jsonl", "being read"), ("b.xlsx", "parquet")]:
+    for name, message in [("b.jsonl", "line 2"), ("link.jsonl", "also an input"), ("b.xlsx", "parquet")]:
         with pytest.raises(InputError, match=message):
             write_rows(source, Reading(), lambda _: True, tmp_path / name)
     assert out.read_text() == "old"

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tiny import make_tokenizer, prose
 from tokenizer_zoo import ZOO, encoder_of
 from tokenizers import pre_tokenizers
 from transformers import AutoTokenizer, ByT5Tokenizer
@@ -13,6 +12,8 @@ from transformers import AutoTokenizer, ByT5Tokenizer
 from lossbook.store.errors import InputError
 from lossbook.tasks.text.encoder import Encoder
 from lossbook.tasks.text.loading import load_tokenizer
+
+from tiny import make_tokenizer, prose
 
 
 def sources(encoder, text):

@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import prose
 from tokenizer_zoo import CUTTABLE, FRAGMENTS, UNCUTTABLE, ZOO, encoder_of
 
 from lossbook.tasks.text import decoding, pieces, words
 from lossbook.tasks.text.cuts import find_cut
 from lossbook.tasks.text.patterns import read_pattern
 from lossbook.tasks.text.seams import Seams
+
+from tiny import prose
 
 # Drawn as bytes, which hypothesis makes many times faster than lists.
 nasty_text = st.binary(min_size=30, max_size=150).map(

@@ -3,13 +3,14 @@
 import json
 from functools import cache, partial
 
-from tiny import prose
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, processors, trainers
 from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
 from transformers import PreTrainedTokenizerFast
 
 from lossbook.tasks.text.encoder import Encoder
+
+from tiny import prose
 
 SPECIALS = ["<unk>", "<s>", "</s>"]
 FRAGMENTS = [

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, overload
 
 from lossbook.api.calling import Lender, outcome_of, typed
 from lossbook.flows.comparing import compare_request
+from lossbook.flows.execution import Outcome
 from lossbook.flows.inputs import Spec
 from lossbook.flows.scoring import eval_request
 
@@ -99,11 +100,13 @@ def compare(reference: Model, model: "Model | Models", data: Spec, **options: An
     with Lender() as lender:
         (first, *models), options = _lent(lender, [reference, *_listed(model)], options)
         outcome = outcome_of(compare_request(first, models, data, **options))
-    found = [
-        typed(Comparison, one, within_limits=one.entry.slot not in outcome.breaches)
-        for one in outcome.of_kind("comparison")
-    ]
+    found = comparisons_of(outcome)
     return found if isinstance(model, list | tuple) else found[0]
+
+
+def comparisons_of(outcome: Outcome) -> list[Comparison]:
+    results = outcome.of_kind("comparison")
+    return [typed(Comparison, one, within_limits=one.entry.slot not in outcome.breaches) for one in results]
 
 
 def _listed(value: Any) -> Sequence[Any]:
@@ -111,7 +114,7 @@ def _listed(value: Any) -> Sequence[Any]:
 
 
 def _lent(lender: Lender, models: Sequence[Model], options: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    version, options["names"] = options.pop("version", None), _listed(options.pop("name", None))
+    version = options.pop("version", None)
     if options.get("tokenizer") is not None:
         options["tokenizer"] = lender.tokenizer(options["tokenizer"])
     return [lender.model(model, version) for model in models], options

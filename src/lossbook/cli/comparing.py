@@ -40,7 +40,7 @@ def compare(
     """
     from lossbook.flows.comparing import compare_request
 
-    options |= {"max_kl": max_kl, "max_increase": max_increase, "names": names or (), "out": out, "unit": unit}
+    options |= {"max_kl": max_kl, "max_increase": max_increase, "name": names, "out": out, "unit": unit}
     carry_out(compare_request(reference, models, data, **options), show_comparisons, json=json, kinds=("comparison",))
 
 

@@ -11,7 +11,19 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from lossbook.cli import comparing, querying, scoring, servers, tokens
+from lossbook.cli import (
+    calibrating,
+    comparing,
+    lineage,
+    project,
+    querying,
+    reporting,
+    scoring,
+    servers,
+    tokens,
+    tracing,
+    upkeep,
+)
 from lossbook.cli.output import complain
 from lossbook.store.errors import InputError, LossbookError
 
@@ -27,9 +39,22 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "demo": scoring.demo,
     "eval": scoring.evaluate,
     "compare": comparing.compare,
+    "calib": calibrating.calib,
     "tokenize": tokens.tokenize,
     "decode": tokens.decode,
+    "trace": tracing.trace,
+    "filter": tracing.filter_rows,
     "sql": querying.sql,
+    "lineage": lineage.lineage,
+    "register": lineage.register,
+    "report": reporting.report,
+    "init": project.init,
+    "run": project.run,
+    "serve": project.serve,
+    "verify": upkeep.verify,
+    "gc": upkeep.gc,
+    "merge": upkeep.merge,
+    "forget": upkeep.forget,
 }
 for name, command in COMMANDS.items():
     app.command(name)(command)
@@ -63,6 +88,7 @@ def lossbook(
 def main() -> NoReturn:
     if not sys.flags.safe_path and sys.path[0] in ("", os.getcwd()):  # noqa: PTH109
         del sys.path[0]  # under `python -m`, a user's own tokenizers.py or datasets/ would shadow our imports
+    os.environ.setdefault("DO_NOT_TRACK", "1")
     log = logging.getLogger("lossbook")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)

@@ -2,10 +2,10 @@
 
 import itertools
 import os
+import sys
 import traceback
 from collections.abc import Callable
-from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import typer
 
@@ -19,23 +19,28 @@ LIMIT_PASSED = 3
 
 
 def carry_out(
-    request: "Request", show: Callable[["Outcome"], None], *, json: bool, kinds: tuple[str, ...] | None = None
+    request: "Request",
+    show: Callable[["Outcome"], None],
+    *,
+    json: bool,
+    kinds: tuple[str, ...] | None = None,
+    results: Callable[["Outcome"], list[dict[str, Any]]] | None = None,
 ) -> None:
-    """With `json`, the results are those of `kinds`, or all."""
+    """With `json`, the results are what `results` gives, else the rows of `kinds`, else all rows."""
     from lossbook.flows.execution import execute
 
     outcome = execute(request)
     if json:
-        results = [result.row for result in outcome.results if kinds is None or result.entry.kind in kinds]
-        whole = {"steps": {"computed": outcome.computed, "cached": outcome.cached}, "results": results}
-        print(as_json(whole | ({} if outcome.plan is None else {"plan": [asdict(step) for step in outcome.plan]})))
+        rows = [result.row for result in outcome.results if kinds is None or result.entry.kind in kinds]
+        print(as_json(outcome.summary(results(outcome) if results and outcome.entries else rows)))
     elif outcome.plan is not None:
         _show_plan(outcome)
-    elif outcome.results:
+    elif outcome.entries:
         show(outcome)
+    sys.stdout.flush()
     for note in outcome.notes:
         complain(note, label="note")
-    if outcome.results and not json:
+    if outcome.entries and outcome.computed + outcome.cached and not json:
         complain(f"{outcome.computed:,} steps computed, {outcome.cached:,} cached.", label=None)
     for breach in outcome.limits_passed:
         complain(breach, label="limit passed")

@@ -41,7 +41,7 @@ def evaluate(
     """
     from lossbook.flows.scoring import eval_request
 
-    carry_out(eval_request(models, data, names=names or (), out=out, unit=unit, **options), show_scores, json=json)
+    carry_out(eval_request(models, data, name=names, out=out, unit=unit, **options), show_scores, json=json)
 
 
 @with_options(Loading, Running, without=("allow_pickle", "trust_remote_code", "max_memory", "dask", "workers"))

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test test-slow lint wheel-check
+
+demo: .venv/installed
+	$(BIN)/lossbook demo
+
+# Two workers with one thread each: most of the time goes to processes that wait for one another.
+test: .venv/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+
+test-slow: .venv/installed-dev
+	$(BIN)/pytest -m slow
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict src
+	$(BIN)/lint-imports
+
+wheel-check: .venv/installed-dev
+	bash .ci/wheel-check
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	@echo "Installing lossbook and its dependencies into .venv; the first time takes a few minutes."
+	$(INSTALL) --editable .
+	touch $@
+
+# Triton is for the kernel's tests. It stays out of site-packages, where transformers would import it in every run.
+.venv/installed-dev: .venv/installed
+	$(INSTALL) --editable '.[dev]'
+	if [ "$$(uname)" = Linux ]; then $(INSTALL) --no-deps --upgrade --target .venv/triton triton; fi
+	touch $@

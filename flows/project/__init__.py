@@ -1,0 +1,1 @@
+"""`lossbook.toml`: its form, the run that it describes, and its schedules."""

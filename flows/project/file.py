@@ -1,0 +1,179 @@
+"""The form of `lossbook.toml`."""
+
+import tomllib
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any, Self
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, create_model, model_validator
+
+from lossbook.flows.comparing import Limits
+from lossbook.flows.options import Scoring, suggestion
+from lossbook.flows.upkeep import parse_duration
+from lossbook.store.errors import InputError
+from lossbook.tasks.sources.decoding import read_settings_text
+from lossbook.tasks.sources.reading import Reading
+
+FILE_NAME = "lossbook.toml"
+
+Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(strict=True, frozen=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"there is no key {key!r}. {suggestion(key, cls.model_fields)}")
+        return given
+
+    def group(self, group: type) -> dict[str, Any]:
+        """The keys of one option group that are given."""
+        return {field.name: getattr(self, field.name) for field in fields(group) if field.name in self.model_fields_set}
+
+
+def _table_of(*groups: type) -> Any:
+    """A table with the same keys as the command line has flags."""
+    keys: dict[str, Any] = {field.name: (field.type, field.default) for group in groups for field in fields(group)}
+    return create_model("Options", __base__=Table, **keys)
+
+
+class Dataset(_table_of(Reading)):  # type: ignore[misc]
+    source: str
+
+
+class Model(Table):
+    path: str
+    base: str | None = None
+    calibration: str | None = None
+    tags: dict[str, str | int | float | bool] = {}
+
+
+class Calibration(Table):
+    recipe: str
+    tokenizer: str
+    data: str | None = None
+    rows: int | None = None
+    length: int | None = None
+    samples: int | None = None
+    seed: int | None = None
+    out: str | None = None
+    exports: dict[str, str] = {}
+    overlap: Names = []
+
+
+class Evaluation(_table_of(Scoring)):  # type: ignore[misc]
+    data: Names
+    models: Names | None = None  # all
+
+
+class Comparison(_table_of(Scoring, Limits)):  # type: ignore[misc]
+    reference: str
+    data: Names
+    models: Names | None = None  # all others
+
+
+class Report(Table):
+    out: str = "report.html"
+
+
+class Schedule(Table):
+    cron: str | None = None
+    interval: str | None = None
+    timezone: str = "UTC"
+
+    @model_validator(mode="after")
+    def _is_one_schedule(self) -> Self:
+        if (self.cron is None) == (self.interval is None):
+            raise ValueError('give either cron = "0 3 * * *" or interval = "6h"')
+        if self.interval is not None and not parse_duration(self.interval, "interval"):
+            raise ValueError("the interval must be above 0")
+        try:
+            ZoneInfo(self.timezone)
+        except (ZoneInfoNotFoundError, ValueError, OSError):
+            raise ValueError(f"the timezone {self.timezone!r} is not known. Give one such as Europe/Paris") from None
+        return self
+
+
+class Machine(Table):
+    store: str | None = None
+    device: str | None = None
+    batch_tokens: int | None = None
+    max_memory: str | None = None
+    dask: str | None = None
+    workers: int | None = None
+    reuse_across_versions: bool | None = None
+
+
+def _short_for(key: str) -> BeforeValidator:
+    return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
+
+
+class Project(Table):
+    datasets: dict[str, Annotated[Dataset, _short_for("source")]] = {}
+    models: dict[str, Annotated[Model, _short_for("path")]] = {}
+    calibrations: dict[str, Calibration] = {}
+    evaluations: list[Evaluation] = []
+    comparisons: list[Comparison] = []
+    report: Report | None = None
+    schedules: dict[str, Schedule] = {}
+    run: Machine | None = None
+
+
+def read_project(path: Path) -> Project:
+    if not path.is_file():
+        raise InputError(f"There is no project file at {path}. Write a starter with `lossbook init`.")
+    try:
+        project = Project.model_validate(tomllib.loads(read_settings_text(path)))
+        _check(project)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path.name} is not TOML: {error}. Mend that line.") from None
+    except ValidationError as error:
+        raise InputError(f"{path.name}: {_first_problem(error)}") from None
+    except InputError as error:
+        raise InputError(str(error) if path.name in str(error) else f"{path.name}: {error}") from None
+    return project
+
+
+def _first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"]).lstrip(".")
+    if problem["type"] == "missing":
+        return f"{key} is missing. Add it."
+    if problem["type"] == "value_error":
+        return f"{f'in {key}, ' if key else ''}{problem['msg'].removeprefix('Value error, ')}"
+    if problem["type"] == "list_type" and len(problem["loc"]) == 1:
+        return f"{key} is a list of tables. Head each with [[{key}]]."
+    expected = "a table" if problem["type"] in ("model_type", "dict_type") else problem["msg"].split(" be ", 1)[-1]
+    return f"{key} is {str(problem['input'])[:60]!r}. It should be {expected}."
+
+
+def _check(project: Project) -> None:
+    """What the types cannot say: that names are defined, and that options have possible values."""
+    for kind in ("evaluations", "comparisons"):
+        for index, table in enumerate(getattr(project, kind)):
+            key = f"{kind}[{index}]"
+            _defined(f"{key}.data", table.data, "datasets", project.datasets)
+            _defined(f"{key}.models", table.models or [], "models", project.models)
+            try:
+                Scoring(**table.group(Scoring))
+                Limits(**table.group(Limits))
+            except InputError as error:
+                raise InputError(f"in {key}, {str(error).replace('--', '')}") from None
+    for index, comparison in enumerate(project.comparisons):
+        _defined(f"comparisons[{index}].reference", [comparison.reference], "models", project.models)
+    if not (project.evaluations or project.comparisons or project.calibrations):
+        raise InputError("there is nothing to do. Add [[evaluations]], [[comparisons]] or [calibrations.NAME].")
+    if project.evaluations and not project.models:
+        raise InputError('there are evaluations but no models. Add [models], as in base = "distilbert/distilgpt2".')
+
+
+def _defined(key: str, names: list[str], table: str, defined: dict[str, Any]) -> None:
+    for name in names:
+        if name not in defined:
+            hint = suggestion(name, defined) if defined else "Add it there."
+            raise InputError(f"{key} names {name!r}, which is not in [{table}]. {hint}")

@@ -1,0 +1,174 @@
+"""`run`: all that a project file asks for, as the jobs of one flow."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from lossbook.flows.calibrating import calibration_job
+from lossbook.flows.comparing import Comparison, Limits, compared
+from lossbook.flows.execution import Outcome, Request, shown_parameters
+from lossbook.flows.inputs import Inputs, Spec
+from lossbook.flows.options import Loading, Options, Running, Scoring
+from lossbook.flows.project.file import FILE_NAME, Project, read_project
+from lossbook.flows.project.models import find_models
+from lossbook.flows.registering import registration
+from lossbook.flows.runner import Job, Runner
+from lossbook.flows.scoring import Evaluation, material_for
+from lossbook.store.errors import InputError, LossbookError
+from lossbook.store.runs import Entry
+from lossbook.tasks.models.locate import ModelFiles
+from lossbook.tasks.sources.locate import Source
+from lossbook.tasks.sources.reading import Reading
+
+
+def project_path(path: Spec) -> Path:
+    found = Path(path).expanduser().absolute()
+    return found / FILE_NAME if found.is_dir() else found
+
+
+def project_request(path: Spec = FILE_NAME, **given: Any) -> Request:
+    """Options that are given go before those in the file's [run] table. Its paths are relative to the file."""
+    file = project_path(path)
+    project = read_project(file)
+    in_file = project.run.model_dump(exclude_none=True) if project.run else {}
+    given = {name: value for name, value in given.items() if value not in (None, False)}
+    if "store" in in_file:
+        in_file["store"] = file.parent / Path(in_file["store"]).expanduser()
+    if given.keys() & {"dask", "workers"}:
+        in_file |= {"dask": None, "workers": None}
+    options = Options(in_file | given, Loading, Running)
+
+    def deliver(outcome: Outcome) -> None:
+        if project.report:
+            from lossbook.catalog.report.page import write_report
+
+            write_report(outcome.store, file.parent / Path(project.report.out).expanduser())
+
+    return Request(
+        command="run",
+        parameters=shown_parameters(given, project=file),
+        running=options[Running],
+        jobs=lambda inputs: _Jobs(project, inputs, options[Loading]).all(),
+        base=file.parent,
+        deliver=deliver,
+    )
+
+
+class _Jobs:
+    """What cannot be resolved becomes a job that fails, so that it stops nothing else."""
+
+    def __init__(self, project: Project, inputs: Inputs, loading: Loading) -> None:
+        self._project, self._inputs, self._loading = project, inputs, loading
+        self._failed: list[Job] = []
+
+    def all(self) -> list[Job]:
+        project = self._project
+        first = [job for name in project.calibrations for job in self._attempt(partial(self._calibration, name))]
+        first += [job for name in project.models for job in self._attempt(partial(self._registrations, name))]
+        references: list[Job] = []
+        rest: list[Job] = []
+        for table in project.comparisons:
+            for data in table.data:
+                jobs = self._attempt(partial(self._comparison, table, data))
+                references, rest = references + jobs[:1], rest + jobs[1:]
+        for evaluation in project.evaluations:
+            for model in self._chosen(evaluation.models):
+                for data in evaluation.data:
+                    rest += self._attempt(partial(self._evaluation_job, evaluation, model, data))
+        # Each model's jobs side by side, so that it loads once. Its comparisons come first: they score it too.
+        order = list(dict.fromkeys(job.model and job.model[0].digest for job in [*references, *rest]))
+        by_model = sorted([*references, *rest], key=lambda job: order.index(job.model and job.model[0].digest))
+        return [*first, *by_model, *self._failed]
+
+    @cached_property
+    def _models(self) -> dict[str, list[ModelFiles]]:
+        project, found = self._project, {}
+        for name, model in project.models.items():
+            needs_tokenizer = any(not one.tokenizer and name in (one.models or [name]) for one in project.evaluations)
+            ready = find_models(
+                self._inputs, name, model.path, allow_pickle=self._loading.allow_pickle, needs_tokenizer=needs_tokenizer
+            )
+            found[name] = [one for one in ready if isinstance(one, ModelFiles)]
+            self._failed += [_failing(f"models.{name}", one) for one in ready if isinstance(one, LossbookError)]
+        return found
+
+    def _chosen(self, names: list[str] | None) -> list[ModelFiles]:
+        return [model for name in (self._models if names is None else names) for model in self._models[name]]
+
+    def _attempt(self, make: Callable[[], list[Job]]) -> list[Job]:
+        try:
+            return make()
+        except LossbookError as error:
+            self._failed.append(_failing("project", error))
+            return []
+
+    def _spec(self, name: str) -> str:
+        """A key of [models] stands for its path, and anything else for itself."""
+        return self._project.models[name].path if name in self._project.models else name
+
+    def _dataset(self, name: str) -> tuple[str, Reading]:
+        """Likewise a key of [datasets], which brings its reading options."""
+        dataset = self._project.datasets.get(name)
+        return (dataset.source, Reading(**dataset.group(Reading))) if dataset else (name, Reading())
+
+    def _data(self, name: str) -> tuple[Source, Reading]:
+        spec, reading = self._dataset(name)
+        return replace(self._inputs.source(spec), name=name), reading
+
+    def _calibration(self, name: str) -> list[Job]:
+        table = self._project.calibrations[name]
+        data, reading = self._dataset(table.data) if table.data else (None, Reading())
+        options = table.model_dump(include={"rows", "length", "samples", "seed", "out", "exports"})
+        options |= {
+            "name": name,
+            "data": data,
+            "reading": reading,
+            "overlap": [self._dataset(one)[0] for one in table.overlap],
+        }
+        return [calibration_job(self._inputs, table.recipe, self._spec(table.tokenizer), **options)]
+
+    def _registrations(self, name: str) -> list[Job]:
+        table, inputs = self._project.models[name], self._inputs
+        if not (table.base or table.calibration or table.tags):
+            return []
+        base = inputs.model(self._spec(table.base), allow_pickle=self._loading.allow_pickle) if table.base else None
+        base = replace(base, name=table.base) if base and table.base in self._project.models else base
+        tags = {key: str(value) for key, value in table.tags.items()}
+
+        def work(model: ModelFiles, do: Runner) -> list[Entry]:
+            return registration(do, inputs, model, name=model.name, base=base, calibration=table.calibration, tags=tags)
+
+        return [Job(label=f"register {model.name}", work=partial(work, model)) for model in self._models[name]]
+
+    def _evaluation(self, table: Any, model: ModelFiles, data: str) -> Evaluation:
+        given = table.group(Scoring)
+        scoring = Scoring(**given | ({"tokenizer": self._spec(given["tokenizer"])} if "tokenizer" in given else {}))
+        source, reading = self._data(data)
+        return Evaluation.of(model, material_for(self._inputs, model, source, scoring, reading), self._loading)
+
+    def _evaluation_job(self, table: Any, model: ModelFiles, data: str) -> list[Job]:
+        return [self._evaluation(table, model, data).job()]
+
+    def _comparison(self, table: Any, data: str) -> list[Job]:
+        references = self._models[table.reference]
+        if len(references) > 1:
+            raise InputError(f"The reference {table.reference} matches {len(references)} models. Name just one.")
+        if not references:  # it has failed or waits, and has said so
+            return []
+        reference, others = self._evaluation(table, references[0], data), []
+        for model in self._chosen(table.models):
+            try:
+                others += [compared(model, reference, self._loading)] if model.name != reference.model.name else []
+            except LossbookError as error:
+                self._failed.append(_failing(model.name, error))
+        comparison = Comparison(reference, others, Limits(**table.group(Limits)))
+        return [comparison.reference_job(), *map(comparison.job, others)]
+
+
+def _failing(label: str, error: LossbookError) -> Job:
+    def work(_: Runner) -> list[Entry]:
+        raise error
+
+    return Job(label=label, work=work)

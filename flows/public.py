@@ -1,0 +1,60 @@
+"""The flows that users call and deploy. Import them from `lossbook.flows`.
+
+`options` takes the keyword arguments of the function of the same purpose in `lossbook`. Each flow returns what
+`--json` prints, and fails if a job failed or a limit was passed.
+"""
+
+from typing import Any
+
+from prefect import flow, get_run_logger
+
+from lossbook.flows.calibrating import calib_request
+from lossbook.flows.comparing import compare_request
+from lossbook.flows.execution import Request, execute
+from lossbook.flows.project.file import FILE_NAME
+from lossbook.flows.project.running import project_request
+from lossbook.flows.scoring import eval_request
+from lossbook.flows.token_files import tokenize_request
+from lossbook.store.errors import LossbookError
+
+Given = dict[str, Any] | None
+
+
+@flow(name="lossbook-eval", persist_result=False)
+def eval_flow(models: list[str], data: str, options: Given = None) -> dict[str, Any]:
+    """Score models on a source."""
+    return _carry_out(eval_request(models, data, **options or {}))
+
+
+@flow(name="lossbook-compare", persist_result=False)
+def compare_flow(reference: str, models: list[str], data: str, options: Given = None) -> dict[str, Any]:
+    """Compare models with a reference."""
+    return _carry_out(compare_request(reference, models, data, **options or {}), "comparison")
+
+
+@flow(name="lossbook-calib", persist_result=False)
+def calib_flow(recipe: str, tokenizer: str, options: Given = None) -> dict[str, Any]:
+    """Build a calibration set."""
+    return _carry_out(calib_request(recipe, tokenizer, **options or {}), "calibration")
+
+
+@flow(name="lossbook-tokenize", persist_result=False)
+def tokenize_flow(data: str, tokenizer: str, out: str, options: Given = None) -> dict[str, Any]:
+    """Write a token file."""
+    return _carry_out(tokenize_request(data, tokenizer, out, **options or {}))
+
+
+@flow(name="lossbook-run", persist_result=False)
+def project_flow(path: str = FILE_NAME, options: Given = None) -> dict[str, Any]:
+    """Bring all that a project file asks for up to date."""
+    return _carry_out(project_request(path, **options or {}))
+
+
+def _carry_out(request: Request, kind: str | None = None) -> dict[str, Any]:
+    outcome, log = execute(request, in_this_flow=True), get_run_logger()
+    for note in outcome.notes:
+        log.warning(note)
+    log.info(f"{outcome.computed} steps computed, {outcome.cached} cached.")
+    if outcome.problems:
+        raise LossbookError("\n".join(outcome.problems))
+    return outcome.summary([result.row for result in outcome.of_kind(kind)] if kind else None)

@@ -1,0 +1,116 @@
+"""`register`, which adds to the lineage what lossbook cannot see for itself, and `lineage`, which reads it."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lossbook.catalog.lineage import Lineage, lineage_of
+from lossbook.catalog.lookups import calibration_named
+from lossbook.catalog.results import current_bodies
+from lossbook.flows.execution import Request
+from lossbook.flows.inputs import Inputs, Spec, model_entries, name_entry
+from lossbook.flows.options import Options, Running
+from lossbook.flows.runner import Job, Runner
+from lossbook.store.artifacts import Artifact, Stored
+from lossbook.store.errors import InputError, LossbookError
+from lossbook.store.folder import Store
+from lossbook.store.hashing import file_digest
+from lossbook.store.keys import digest_of
+from lossbook.store.runs import Entry
+from lossbook.tasks.models.locate import ModelFiles
+
+
+def register_request(
+    model: Spec,
+    *,
+    base: Spec | None = None,
+    calibration: Spec | None = None,
+    name: str | None = None,
+    tags: Mapping[str, str] | None = None,
+    allow_pickle: bool = False,
+    **given: Any,
+) -> Request:
+    def jobs(inputs: Inputs) -> list[Job]:
+        files = inputs.model(model, allow_pickle=allow_pickle)
+        beneath = None if base is None else inputs.model(base, allow_pickle=allow_pickle)
+        facts: dict[str, Any] = {"name": name, "base": beneath, "calibration": calibration, "tags": tags or {}}
+        return [Job(label=f"register {files.name}", work=lambda do: registration(do, inputs, files, **facts))]
+
+    return Request(command="register", parameters={}, running=Options(given, Running)[Running], jobs=jobs)
+
+
+def registration(
+    do: Runner,
+    inputs: Inputs,
+    model: ModelFiles,
+    *,
+    name: str | None,
+    base: ModelFiles | None,
+    calibration: Spec | None,
+    tags: Mapping[str, str],
+) -> list[Entry]:
+    """What is not given stays as it was last registered."""
+    earlier = _last_registration(do, model)
+    body = earlier | {"name": name or earlier.get("name", model.name), "tags": earlier.get("tags", {}) | dict(tags)}
+    entries = model_entries(replace(model, name=body["name"]))
+    if base:
+        if base.digest == model.digest:
+            raise InputError(f"{model.name} has the same bytes as its base, {base.name}. Give --base another model.")
+        body |= {"base": base.name, "base_digest": base.digest}
+        entries += model_entries(base)
+    if calibration is not None:
+        digest, set_name = _calibration(do, inputs, calibration)
+        body |= {"calibration": set_name, "calibration_digest": digest}
+        entries.append(name_entry(Artifact(kind="calibration", digest=digest), set_name))
+    return [*entries, Entry(kind="registration", slot=_slot(model), digest=model.digest, body=body)]
+
+
+def registered_calibration(do: Runner, model: ModelFiles) -> tuple[Stored, str] | None:
+    """The set that a model is registered with, and its name, if it was built in this store."""
+    body = _last_registration(do, model)
+    if "calibration_digest" not in body:
+        return None
+    for record in do.records.values():
+        if record.output.digest == body["calibration_digest"]:
+            return record.output, body["calibration"]
+    return calibration_named(do.cache.store, body["calibration_digest"])
+
+
+def _slot(model: ModelFiles) -> str:
+    return digest_of(["registration", model.digest])
+
+
+def _last_registration(do: Runner, model: ModelFiles) -> dict[str, Any]:
+    slot = _slot(model)
+    in_this_run = {entry.slot: entry.body for entry in do.entries}
+    return in_this_run.get(slot) or current_bodies(do.cache.store, [slot]).get(slot, {})
+
+
+def _calibration(do: Runner, inputs: Inputs, spec: Spec) -> tuple[str, str]:
+    for entry in do.entries:  # a set that this very run has built is not in the catalog yet
+        if entry.kind == "calibration" and entry.body["name"] == spec:
+            return entry.digest, entry.body["name"]
+    path = inputs.path(spec)
+    digest = file_digest(path) if path.is_file() else None
+    if found := calibration_named(inputs.store, digest or str(spec)):
+        return found[0].digest, found[1]
+    if digest is None:
+        raise InputError(f"{spec} is neither a file nor a calibration set of this store. See the view `calibrations`.")
+    inputs.notes.append(f"{spec} was not built in this store, so only its digest is known, and no overlap is checked.")
+    return digest, inputs.name_of(path)
+
+
+def lineage_for(reference: str, folder: Path | None) -> Lineage:
+    """A path is looked up by its bytes, so it is found whatever it was called when it was used."""
+    inputs = Inputs(Store.find(folder).require(), Path.cwd(), trust_remote_code=False)
+    path, digests = inputs.path(reference), []
+    if path.is_file():
+        digests.append(file_digest(path))
+    for locate in (partial(inputs.model, allow_pickle=True), inputs.source) if path.exists() else ():
+        with contextlib.suppress(LossbookError):
+            digests.append(locate(path).digest)
+            break
+    return lineage_of(inputs.store, reference, digests)

@@ -1,0 +1,82 @@
+"""Looking after a store: `verify`, `gc`, `merge` and `forget`."""
+
+import re
+from pathlib import Path
+
+from lossbook.catalog.lookups import score_named
+from lossbook.catalog.publishing import publish
+from lossbook.flows.execution import Request
+from lossbook.flows.inputs import Inputs
+from lossbook.flows.options import Running
+from lossbook.flows.runner import Job
+from lossbook.store import collecting, merging, verifying
+from lossbook.store.artifacts import Stored
+from lossbook.store.errors import InputError
+from lossbook.store.folder import DEFAULT_NAME, Store
+from lossbook.store.keys import digest_of
+from lossbook.store.runs import Entry, all_runs
+
+# Small, and either read by the views or a model's work.
+ALWAYS_KEPT = ("score", "comparison", "loss_sums", "calibration_rows", "overlap")
+PER_TOKEN = ("losses", "token_nll", "divergences", "token_kl")
+SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+
+
+def parse_duration(text: str, name: str) -> float:
+    found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([smhdw])\s*|0", text, re.IGNORECASE)
+    if not found:
+        raise InputError(f"{name} is {text!r}. Give a number with s, m, h, d or w, as in 30d.")
+    return float(found[1]) * SECONDS[found[2].lower()] if found[1] else 0.0
+
+
+def parse_size(text: str) -> int:
+    found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", text.lower())
+    if not found:
+        raise InputError(f"--max-size is {text!r}. Give a size, as in 500MB or 20GiB.")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+
+
+def verify(store: Store) -> verifying.Verdict:
+    verdict = verifying.verify(store.require())
+    publish(store, rebuild=True)
+    return verdict
+
+
+def collect(
+    store: Store, *, older_than: str | None, max_size: str | None, per_token: bool, dry_run: bool
+) -> collecting.Collection:
+    age = None if older_than is None else parse_duration(older_than, "--older-than")
+    size = None if max_size is None else parse_size(max_size)
+    if per_token and age is None and size is None:
+        raise InputError("--per-token needs --older-than or --max-size. To take all, give --older-than 0.")
+    # From the run files, because the catalog cannot catch up on a full disk.
+    entries = (entry for run in all_runs(store.require()) for entry in run.entries if entry.kind == "registration")
+    registered = {entry.body.get("calibration_digest") for entry in entries}
+
+    def rank(artifact: Stored) -> int | None:
+        if artifact.kind in ALWAYS_KEPT or artifact.digest in registered:
+            return None
+        return 0 if artifact.kind not in PER_TOKEN else 1 if per_token else None
+
+    return collecting.collect(store, rank, older_than=age, max_bytes=size, dry_run=dry_run)
+
+
+def merge(store: Store, folder: Path) -> merging.Merged:
+    other = Store.find(folder / DEFAULT_NAME if (folder / DEFAULT_NAME).is_dir() else folder)
+    if not other.exists:
+        raise InputError(f"{folder} is not a store: it has no store.json. Give the other machine's .lossbook folder.")
+    if other == store:
+        raise InputError(f"{folder} is the store that you are merging into. Give another, or choose with --store.")
+    merged = merging.merge(store.create(), other)
+    publish(store)
+    return merged
+
+
+def forget_request(score_id: str, store: Path | None) -> Request:
+    def jobs(inputs: Inputs) -> list[Job]:
+        found = score_named(inputs.store, score_id)
+        slot = digest_of(["forget", found["score_id"]])
+        entry = Entry(kind="forget", slot=slot, digest=found["score_id"], body=found)
+        return [Job(label=f"forget {score_id}", work=lambda _: [entry])]
+
+    return Request(command="forget", parameters={}, running=Running(store=store), jobs=jobs)

@@ -1,0 +1,42 @@
+"""`run`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from lossbook.api.calling import typed
+from lossbook.api.scoring import Comparison, Score, comparisons_of
+from lossbook.flows.execution import execute
+from lossbook.flows.inputs import Spec
+from lossbook.flows.project.running import project_request
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """What came of a project's run."""
+
+    run_id: str
+    computed: int  # steps; in a dry run, those that are sure to be computed
+    cached: int
+    scores: list[Score]
+    comparisons: list[Comparison]
+    notes: list[str]
+    failures: list[str]
+    limits_passed: list[str]
+
+
+def run(path: Spec = "lossbook.toml", **options: Any) -> Run:
+    """Bring a project up to date. The options are those of `lossbook run`, with underscores.
+
+    A model that fails does not raise: it is in `failures`, and the others have their results.
+    """
+    outcome = execute(project_request(path, **options))
+    return Run(
+        run_id=outcome.run_id,
+        computed=outcome.computed,
+        cached=outcome.cached,
+        scores=[typed(Score, result) for result in outcome.of_kind("score")],
+        comparisons=comparisons_of(outcome),
+        notes=outcome.notes,
+        failures=[str(failure) for failure in outcome.failures],
+        limits_passed=outcome.limits_passed,
+    )

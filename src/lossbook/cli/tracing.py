@@ -1,0 +1,115 @@
+"""The commands `trace` and `filter`, which look inside a score."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from lossbook.cli.options import Data, Json, with_options
+from lossbook.cli.outcomes import carry_out
+from lossbook.cli.output import complain, number, print_table, visible
+from lossbook.flows.options import Loading, Running, Scoring
+from lossbook.tasks.sources.reading import Reading
+
+if TYPE_CHECKING:
+    from rich.text import Text
+
+    from lossbook.flows.execution import Outcome
+
+SHADES = ((1, "green"), (3, "yellow"), (6, "dark_orange"), (float("inf"), "bold red"))  # up to so many nats
+BAR_NATS = 16
+
+
+@with_options(Scoring, Reading, Loading, Running, without=("limit", "sums_only", "shard_tokens", "dask", "workers"))
+def trace(
+    data: Data,
+    model: Annotated[
+        str | None, typer.Argument(metavar="[MODEL]", help="Leave it out, and give --tokenizer, to see no losses.")
+    ] = None,
+    index: Annotated[int, typer.Option(metavar="N", help="The document, or in a stream the window, from 0.")] = 0,
+    json: Json = False,
+    **options: Any,
+) -> None:
+    """Show one document position by position: what is predicted, whether it counts, and its loss.
+
+    \b
+    Example:
+      lossbook trace HuggingFaceTB/SmolLM2-135M-Instruct --data chat.jsonl --protocol responses --index 3
+    """
+    from lossbook.flows.tracing import trace_of, trace_request
+
+    request = trace_request(model, data, index=index, **options)
+    carry_out(request, lambda done: _show_trace(trace_of(done)), json=json, results=lambda done: [trace_of(done)])
+
+
+def _show_trace(trace: dict[str, Any]) -> None:
+    columns = ["position", "input", "id", "predicts", "label", "counts", "loss", ""]
+    for window, shape in enumerate(trace["shapes"]):
+        title = f"{trace['protocol']}, index {trace['index']}" + (f", window {window}" if trace["shapes"][1:] else "")
+        rows = (_cells(row) for row in trace["positions"] if row["window"] == window)
+        print_table(columns, rows, title=title, right=["position", "id", "label", "loss"])
+        print(f"input_ids {shape}, labels {shape}; the logits at one position predict the label at the next.\n")
+    print(f"Positions: {trace['scored']:,} scored, {trace['ignored']:,} ignored.")
+    if trace["loss"] is not None:
+        some = "" if trace["compared"] == trace["scored"] else f" (the {trace['compared']:,} that labels= can reach)"
+        print(
+            f"Mean loss{some}: ours {trace['loss']:.6f}, the model's own {trace['model_loss']:.6f}, "
+            f"difference {trace['difference']:+.1e} nats."
+        )
+    for flag in trace["flags"]:
+        print(f"Warning, {flag}.")
+
+
+def _cells(row: dict[str, Any]) -> "list[Text]":
+    from rich.text import Text
+
+    nll, plain = row["nll"], "" if row["counts"] else "dim"
+    shade = plain if nll is None else next(style for most, style in SHADES if nll <= most)
+    return [
+        Text(str(row["position"]), plain),
+        Text(f"'{visible(row['token'])}'", plain),
+        Text(str(row["token_id"]), plain),
+        Text("" if row["label"] is None else f"'{visible(row['label'])}'", shade),
+        Text("" if row["label"] is None else str(row["label_id"] if row["counts"] else -100), plain),
+        Text("yes" if row["counts"] else "no", plain),
+        Text("" if nll is None else f"{nll:.3f}", shade),
+        Text("" if nll is None else "█" * min(BAR_NATS, round(nll)), shade),
+    ]
+
+
+def _bound(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text)
+
+
+@with_options(Scoring, Reading, Loading, Running, without=("stride", "token_dtype"))
+def filter_rows(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id, a folder or a .gguf file.")],
+    data: Data,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="A .jsonl, .json, .parquet, .csv or .tsv file.")],
+    min_perplexity: Annotated[float | None, _bound("X", "Keep rows with at least this perplexity.")] = None,
+    max_perplexity: Annotated[float | None, _bound("X", "Keep rows with at most this perplexity.")] = None,
+    min_percentile: Annotated[float | None, _bound("P", "Keep rows from this percentile of perplexity.")] = None,
+    max_percentile: Annotated[float | None, _bound("P", "Keep rows up to this percentile of perplexity.")] = None,
+    protocol: Annotated[str, _bound("NAME", "documents, rolling or responses.")] = "documents",
+    json: Json = False,
+    **options: Any,
+) -> None:
+    """Write the rows of a source whose perplexity is within a range. Scores that are cached are not computed again.
+
+    \b
+    Example:
+      lossbook filter distilbert/distilgpt2 --data web.jsonl --max-percentile 80 --out clean.jsonl
+    """
+    from lossbook.flows.filtering import filter_request
+
+    written: dict[str, Any] = {}
+
+    def show(_: "Outcome") -> None:
+        span = f", with perplexities from {number(written['lowest'])} to {number(written['highest'])}"
+        print(f"Wrote {written['kept']:,} of {written['documents']:,} rows to {out}{span if written['kept'] else ''}.")
+        if written["unscored"]:
+            complain(f"{written['unscored']:,} rows have nothing to score, and were left out.", label="note")
+
+    options |= {"min_perplexity": min_perplexity, "max_perplexity": max_perplexity, "protocol": protocol}
+    options |= {"min_percentile": min_percentile, "max_percentile": max_percentile}
+    carry_out(filter_request(model, data, out, written, **options), show, json=json, results=lambda _: [written])

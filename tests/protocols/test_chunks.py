@@ -1,0 +1,54 @@
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lossbook.store.folder import Store
+from lossbook.tasks import chunks
+from lossbook.tasks.sources.documents import Document
+from lossbook.tasks.tables import read_rows, table_writer
+from lossbook.tasks.text.encoder import Encoder
+
+import tiny
+
+texts = st.lists(st.sampled_from([*tiny.WORDS, " ", " ", " ", "\n", "  "]), max_size=30).map("".join)
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    return Store.find(tmp_path_factory.mktemp("store")).create()
+
+
+@pytest.fixture(scope="module")
+def encoder():
+    return Encoder(tiny.make_tokenizer())
+
+
+@settings(max_examples=40)
+@given(st.lists(st.tuples(texts, st.booleans()), max_size=6), texts, st.integers(1, 40), st.booleans())
+def test_a_streams_chunks_tokenize_to_the_ids_of_one_call(store, encoder, pieces, last, size, drop):
+    documents = [Document(text=text, meta={}, more=more) for text, more in [*pieces, (last, False)]]
+    joined = "\n\n".join(document.text for document in chunks.whole(documents))
+    joined = joined.removesuffix("\n") if drop else joined
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(chunks, "CHUNK_CHARACTERS", size)
+        stored = list(chunks.stream_chunks(store, documents, joiner="\n\n", cut=True, drop_final_newline=drop))
+    rows = [list(read_rows(store, chunk)) for chunk in stored]
+    assert sum(not row["continues"] for some in rows for row in some) == sum(not one.more for one in documents)
+    found = [encoder.encode_stream("".join(row["text"] for row in some), first=not at) for at, some in enumerate(rows)]
+    assert [int(token) for one in found for token in one.ids] == encoder.tokenizer(joined).input_ids
+
+
+def test_a_tables_digest_follows_its_values_and_not_how_they_were_written(store):
+    schema = pa.schema([("text", pa.string()), ("ids", pa.list_(pa.int32()))])
+
+    def digest(*batches):
+        with table_writer(store, "test", schema) as table:
+            for rows in batches:
+                table.extend({"text": [row[0] for row in rows], "ids": [row[1] for row in rows]})
+            return table.finish().digest
+
+    one, other = ("ab", [1, 2]), ("c", [3])
+    assert digest([one, other]) == digest([one], [], [other])
+    different = [[one, other], [other, one], [("a", [1, 2]), ("bc", [3])], [("ab", [1]), ("c", [2, 3])], [("", [])]]
+    assert len({digest(rows) for rows in [*different, [(None, [])], [("", None)]]}) == 7
