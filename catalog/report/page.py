@@ -1,0 +1,70 @@
+"""The report as one file. It has no script, and its Content-Security-Policy allows its own style sheet only."""
+
+import base64
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from lossbook.catalog.querying import Connection, connect
+from lossbook.catalog.report import comparisons, history, leaderboards, passages, sizes, wording
+from lossbook.catalog.report.ranking import MOST_TABLES
+from lossbook.store.exporting import replacing
+from lossbook.store.folder import Store
+
+_FOLDER = Path(__file__).parent
+_FILTERS = (
+    wording.change,
+    wording.conditions,
+    wording.counted,
+    wording.moment,
+    wording.number,
+    wording.shortened,
+    wording.size,
+)
+
+
+def write_report(store: Store, out: Path) -> None:
+    """Write the page for the store as it is now. The same store always gives the same bytes."""
+    with connect(store) as connection:
+        connection.execute("SET enable_progress_bar = false")
+        page = _render(_sections(connection))
+    with replacing(out) as temporary:
+        temporary.write_bytes(page.encode())
+
+
+def _sections(connection: Connection) -> dict[str, Any]:
+    scores = leaderboards.current_scores(connection)
+    boards, byte_boards = leaderboards.by_setting(scores), leaderboards.across_tokenizers(scores)
+    panels = comparisons.panels(connection)
+    return {
+        "models": len({row["model"] for row in scores}),
+        "boards": boards,
+        "byte_boards": byte_boards,
+        "panels": panels,
+        "most_tables": MOST_TABLES,
+        "scatters": sizes.scatters(byte_boards[:MOST_TABLES] + boards[:MOST_TABLES]),
+        "trends": history.trends(connection),
+        "most_trends": history.MOST_TRENDS,
+        "exhibits": list(passages.exhibits(connection, boards, panels)),
+        "passage_tokens": passages.PASSAGE_TOKENS,
+        "most_exhibits": passages.MOST_EXHIBITS,
+        "runs": history.latest_runs(connection),
+    }
+
+
+def _render(sections: dict[str, Any]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_FOLDER),
+        autoescape=True,
+        finalize=lambda value: wording.visible(value) if type(value) is str else value,  # Markup is ours
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {function.__name__: function for function in _FILTERS}
+    style = (_FOLDER / "page.css").read_text(encoding="utf-8")
+    style_hash = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    return environment.get_template("page.html").render(sections, style=Markup(style), style_hash=style_hash)

@@ -1,0 +1,29 @@
+"""The command `report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lossbook.cli.options import StoreFolder
+from lossbook.cli.output import complain
+
+
+def report(
+    out: Annotated[Path, typer.Option("--out", metavar="FILE", help="The .html file to write.")] = Path("report.html"),
+    store: StoreFolder = None,
+) -> None:
+    """Write the store's results as one HTML page that needs no network. It quotes passages of the scored text.
+
+    \b
+    Example:
+      lossbook report --out report.html
+    """
+    from lossbook.catalog.report.page import write_report
+    from lossbook.store.exporting import check_target
+    from lossbook.store.folder import Store
+
+    target = out.expanduser()
+    check_target(target, (".html", ".htm"))
+    write_report(Store.find(store), target)
+    complain(f"Wrote {target}.", label=None)
