@@ -50,11 +50,12 @@ class _Build:
         do, part, selection = self.do, self.part, self._selection()
         sifts = part.skip_empty or part.max_tokens or part.samples
         if part.per_document and part.rows and not (sifts or part.chat or self.source.holds_tokens):
-            texts = do(self._head(None)).pieces
-            if len(texts) > FIRST_READ_CHUNKS:
+            text = do(self._head(None))
+            if len(text.pieces) > FIRST_READ_CHUNKS:
+                do.note(*reading_notes(self.source.name, text.facts))
                 return do(
                     tokenize_drawn(
-                        texts=texts,
+                        texts=text.pieces,
                         tokenizer=self.tokenizer,
                         plain_specials=part.plain_specials,
                         selection=selection,

@@ -69,6 +69,9 @@ class Corpus:
     def document(self, index: int) -> Run:
         return self._ids[self._start(index) : self.ends[index]], [self._places[index]]
 
+    def end_of(self, place: int) -> int:
+        return self.ends[bisect.bisect_left(self._places, place)]
+
     def _start(self, index: int) -> int:
         return self.ends[index - 1] if index else 0
 

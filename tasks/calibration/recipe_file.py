@@ -1,8 +1,9 @@
-"""Finding a recipe's file, and parsing it. Pydantic would add a tenth of a second to every cached command."""
+"""Finding a recipe's file, and parsing it. The keys and their types are the fields of `Recipe` and `Part`."""
 
 import difflib
 import math
 import os
+import re
 import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
@@ -51,9 +52,13 @@ def parse_recipe(text: str, label: str) -> Recipe:
     """`label` names the recipe in messages."""
     try:
         table = tomllib.loads(text)
+        repr(table)  # tomllib lets through hexadecimal numbers that are too long to print or to key
     except (ValueError, RecursionError) as error:
+        line = re.search(r"at line (\d+)", str(error))
+        # Quoted with escapes, which shows a curly quote or a no-break space for what it is.
+        quoted = ", which reads " + ascii(text.split("\n")[int(line[1]) - 1][:80]) if line else ""
         raise InputError(
-            f"{label} is not valid TOML: {error}. `lossbook calib gptq --print` shows an example."
+            f"{label} is not valid TOML: {error}{quoted}. `lossbook calib gptq --print` shows a valid recipe."
         ) from None
     listed = table.pop("part", None)
     settings = _checked(table, Recipe, label)

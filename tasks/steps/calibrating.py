@@ -38,8 +38,9 @@ def pack(store: Store, *, tokens: list[Stored], complete: bool, selection: Selec
     # What lies past the last row was only tokenized by the way, and does not count as dropped.
     horizon = max(used) if filled else math.inf
     dropped = {reason: sum(place < horizon for place in places) for reason, places in corpus.skipped.items()}
-    if not (filled or packer.draws):
-        dropped["tokens that fill no row"] = corpus.size - rows.count * packing.length
+    if not (packer.draws or (filled and selection.joined)):
+        passed = corpus.end_of(max(used)) if filled else corpus.size
+        dropped["tokens left over"] = passed - rows.count * packing.length
     facts = {"documents": len(used), "available": corpus.size, "samples": None if filled else corpus.count}
     return Output(rows, facts=facts | {"dropped": {reason: count for reason, count in dropped.items() if count}})
 
