@@ -1,6 +1,7 @@
 """Reading the catalog."""
 
 import contextlib
+import glob
 import json
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -62,9 +63,11 @@ def decoded_rows(cursor: Connection) -> Iterator[list[Any]]:
 @contextlib.contextmanager
 def users_rows(store: Store, query: str) -> Iterator[tuple[list[str], Iterator[list[Any]]]]:
     """The column names and rows of a user's query, which can read the store and nothing else, and change nothing."""
+    root = store.root.as_posix() + "/"
     with connect(store) as connection:
+        # DuckDB checks a view's file pattern as it is written, with the path's own brackets and stars escaped.
         connection.execute(
-            f"SET enable_progress_bar = false; SET allowed_directories = [{quoted(store.root.as_posix() + '/')}];"
+            f"SET enable_progress_bar = false; SET allowed_directories = [{quoted(root)}, {quoted(glob.escape(root))}];"
             "SET enable_external_access = false; SET lock_configuration = true"
         )
         try:

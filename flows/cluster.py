@@ -130,10 +130,12 @@ def _local_cluster(workers: int) -> Any:
     from dask.system import CPU_COUNT
     from distributed import Nanny, Scheduler, SpecCluster
 
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # what fails comes back as an error
     # Dask's defaults bind every interface, and probe an outside address to find its own.
     loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "dashboard": False}
+    own = {"nthreads": 1, "memory_limit": 0, "silence_logs": logging.CRITICAL}
     specs = {
-        index: {"cls": Nanny, "options": loopback | {"nthreads": 1, "memory_limit": 0, "env": environment}}
+        index: {"cls": Nanny, "options": loopback | own | {"env": environment}}
         for index, environment in enumerate(worker_environments(workers, _visible_gpus(), CPU_COUNT))
     }
     with dask.config.set({"distributed.nanny.pre-spawn-environ": {}}):

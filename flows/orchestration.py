@@ -17,7 +17,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.context import FlowRunContext
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
-from prefect.runtime import deployment, flow_run
+from prefect.runtime import deployment
 from prefect.states import Completed, Failed
 
 from lossbook.flows.cluster import Cluster
@@ -49,6 +49,11 @@ class Batch:
     def __init__(self, cache: Cache, calls: list[Call]) -> None:
         self.cache, self.calls = cache, calls
 
+    def perform(self) -> int:
+        # Here rather than in the task, which Dask sends by value, with a copy of every global that it names.
+        with _one_at_a_time:
+            return self.cache.perform(self.calls) if self.calls else 0
+
 
 def _may_pass(task: Any, task_run: Any, state: State[Any]) -> bool:
     return isinstance(state.result(raise_on_failure=False), PassingError | ConnectionError | TimeoutError)
@@ -62,9 +67,7 @@ def _may_pass(task: Any, task_run: Any, state: State[Any]) -> bool:
     retry_condition_fn=_may_pass,
 )
 def perform(batch: Batch) -> State[Any] | None:
-    with _one_at_a_time:
-        computed = batch.cache.perform(batch.calls) if batch.calls else 0
-    return None if computed else Completed(name="Cached")
+    return None if batch.perform() else Completed(name="Cached")
 
 
 class TaskRunner(Runner):
@@ -115,7 +118,10 @@ class TaskRunner(Runner):
 def work_as_tasks(run: Run) -> Outcome:
     """Do a run's jobs within the flow that is running."""
     running = run.request.running
-    run.flow_run_id, run.schedule = flow_run.id, deployment.name and deployment.name.rsplit("@", 1)[0]
+    if context := FlowRunContext.get():
+        assert context.flow_run
+        run.flow_run_id = str(context.flow_run.id)
+        run.schedule = str(deployment.name).rsplit("@", 1)[0] if context.flow_run.deployment_id else None
     cluster = Cluster(run.store, running.dask, running.workers) if running.dask or running.workers else None
     with run.store.lock(alive_lock(run.cache.run_id)), cluster or contextlib.nullcontext():
         run.work(TaskRunner(run.cache, cluster, quiet=running.quiet))

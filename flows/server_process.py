@@ -3,6 +3,7 @@
 Both live in one process, so that no kill can leave one without the other.
 """
 
+import gc
 import os
 import signal
 import socket
@@ -13,6 +14,7 @@ import time
 from lossbook.flows import server
 
 SERVICES = "PREFECT_SERVER_SERVICES_"
+HOUSEKEEPING = ("CANCELLATION_CLEANUP", "CLEANUP_RECONCILER", "FOREMAN", "LATE_RUNS", "PAUSE_EXPIRATIONS")
 GRACE_SECONDS = 1.5  # lets the recorder write the last task runs
 
 
@@ -34,6 +36,8 @@ def settings(port: int) -> dict[str, str]:
         f"{SERVICES}TASK_RUN_RECORDER_BATCH_SIZE": "100",
         f"{SERVICES}TASK_RUN_RECORDER_READ_BATCH_SIZE": "100",
         f"{SERVICES}TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
+        # At their default pace, these would take a few percent of a core from the scoring.
+        **{f"{SERVICES}{name}_LOOP_SECONDS": "60" for name in HOUSEKEEPING},
     }
 
 
@@ -60,10 +64,13 @@ def main(descriptor: int, idle_seconds: float) -> None:
     os.environ.update(settings(listener.getsockname()[1]))
     threading.Thread(target=stop_when_idle, args=(idle_seconds,), daemon=True).start()
 
+    gc.disable()  # importing the server makes millions of objects and no garbage
     import uvicorn
     from prefect.server.api.server import create_app
 
     config = uvicorn.Config(create_app(final=True), log_level="warning", timeout_graceful_shutdown=3)
+    gc.freeze()
+    gc.enable()
     uvicorn.Server(config).run(sockets=[listener])
 
 

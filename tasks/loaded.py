@@ -8,6 +8,7 @@ from __future__ import annotations
 import gc
 import sys
 import threading
+import weakref
 from typing import TYPE_CHECKING, Any
 
 from lossbook.tasks.engine.checkpoint import Checkpoint
@@ -23,6 +24,7 @@ TOKENIZERS_KEPT = 4
 lent: dict[str, Any] = {}  # the caller's own models and tokenizers, by digest, for the length of a run
 _encoders: dict[str, Encoder] = {}
 _engines: dict[tuple[str, str, Placement], Engine] = {}
+_in_memory: weakref.WeakSet[Any] = weakref.WeakSet()
 _encoder_lock = threading.Lock()
 _engine_lock = threading.RLock()
 
@@ -51,7 +53,10 @@ def engine(model: ModelFiles, dtype: str, placement: Placement, *, beside: Model
     with _engine_lock:
         if key not in _engines:
             free_models(keep=beside)
-            _engines[key] = engine_around(module(model, dtype, placement), model, placement)
+            weights = module(model, dtype, placement)
+            _engines[key] = engine_around(weights, model, placement)
+            if model.digest not in lent:
+                _in_memory.add(weights)
         return _engines[key]
 
 
@@ -61,7 +66,8 @@ def free_models(keep: ModelFiles | None = None) -> None:
         for key in unwanted:
             del _engines[key]
         if unwanted:
-            gc.collect()
+            if len(_in_memory) > len(_engines):  # a collection takes half a second, so only if a cycle holds one
+                gc.collect()
             torch = sys.modules["torch"]
             if torch.cuda.is_initialized():
                 torch.cuda.empty_cache()

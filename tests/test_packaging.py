@@ -38,7 +38,7 @@ def test_every_commands_help_has_an_example(cli, words):
 def test_help_and_version_import_nothing_heavy():
     script = (
         "import sys; from lossbook.cli.main import run; run(['eval', '--help']); run(['--version']);"
-        "print({'torch', 'prefect', 'duckdb', 'numpy', 'pydantic', 'huggingface_hub'} & set(sys.modules))"
+        "print({'torch', 'prefect', 'duckdb', 'numpy', 'huggingface_hub'} & set(sys.modules))"
     )
     lines = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True

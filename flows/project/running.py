@@ -138,7 +138,10 @@ class _Jobs:
         tags = {key: str(value) for key, value in table.tags.items()}
 
         def work(model: ModelFiles, do: Runner) -> list[Entry]:
-            return registration(do, inputs, model, name=model.name, base=base, calibration=table.calibration, tags=tags)
+            built = {entry.body["name"] for entry in do.entries if entry.kind == "calibration"}
+            # In a dry run, or if its build failed, one of the project's own sets is not there to be named.
+            calibration = None if table.calibration in self._project.calibrations.keys() - built else table.calibration
+            return registration(do, inputs, model, name=model.name, base=base, calibration=calibration, tags=tags)
 
         return [Job(label=f"register {model.name}", work=partial(work, model)) for model in self._models[name]]
 

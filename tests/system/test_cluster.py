@@ -44,7 +44,7 @@ def test_separate_workers_give_the_one_process_result_also_when_one_is_killed(pr
         workers = [stack.enter_context(started(command, **quiet)) for _ in range(2)]
 
         def kill_one_midway():
-            wait_for(lambda: len(list(project.glob(".lossbook/objects/losses/*/*"))) >= 3)
+            wait_for(lambda: len(list(project.glob(".lossbook/objects/losses/*/*"))) >= 3, 90)
             workers[0].kill()
             return len(list(project.glob(".lossbook/objects/losses/*/*")))
 

@@ -1,0 +1,148 @@
+"""How lossbook holds up as the store and the corpus grow. The models are tiny, since they are not what is measured.
+
+python benchmarks/scale.py [records] [documents] [tokens] [disk]
+"""
+
+import argparse
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+from measure import interleave
+from workbench import lossbook, megabytes, result_of, stop_server, workbench
+
+from lossbook.store.folder import Store
+from lossbook.store.keys import digest_of
+from lossbook.store.records import all_records, write_record
+from lossbook.store.runs import all_runs, write_run
+
+import tiny
+
+EVAL = ("eval", "model", "--data", "docs.jsonl", "--protocol", "documents", "--json")
+LEADERBOARD = "SELECT model, perplexity, ci_low, ci_high FROM perplexity ORDER BY perplexity LIMIT 20"
+RECORDS_IN_A_RUN = 50
+
+
+def corpus(documents: int, words: int = 20) -> None:
+    tiny.write_jsonl(Path("docs.jsonl"), ({"text": tiny.prose(words, seed)} for seed in range(documents)))
+
+
+def pad(store: Store, total: int) -> None:
+    """Add copies of a real run under other keys and names, as if many models had been scored."""
+    by_step, (run,) = {record.step: record for record in all_records(store)}, all_runs(store)
+    (entry,) = (entry for entry in run.entries if entry.kind == "score")
+    with mock.patch("os.fsync"):
+        for number in range(total):
+            last = number % RECORDS_IN_A_RUN == RECORDS_IN_A_RUN - 1
+            model, key = by_step["summarize" if last else "score"], digest_of(number)
+            output = replace(model.output, digest=digest_of(key), file=f"objects/losses/00/{digest_of([key])}.parquet")
+            inputs = {
+                role: [replace(one, digest=digest_of([key, role])) for one in items]
+                for role, items in model.inputs.items()
+            }
+            record = write_record(store, key, replace(model, key=key, output=output, inputs=inputs))
+            if last:
+                body = entry.body | {"model": f"model-{number}", "score_id": key[:12]}
+                write_run(
+                    store, replace(run, id=key[:12], entries=[replace(entry, slot=key, record_id=record.id, body=body)])
+                )
+
+
+def records() -> None:
+    corpus(100)
+    lossbook(*EVAL, "--store", "few")
+    stop_server()
+    shutil.copytree("few", "many")
+    for name, total in (("few", 100), ("many", 100_000)):
+        pad(Store.find(name), total)
+        rebuild = lossbook("sql", LEADERBOARD, "--store", name)
+    print(f"rebuilding the catalog from 100,000 records: {rebuild.seconds:.1f} s, {megabytes(rebuild.peak_bytes)}")
+    commands = {
+        "a cached run": [EVAL],
+        "a leaderboard query": [("sql", LEADERBOARD)],
+        "both in turn": [EVAL, ("sql", LEADERBOARD)],
+    }
+    for title, some in commands.items():
+        sides = {
+            name: lambda name=name, some=some: [lossbook(*one, "--store", name) for one in some]
+            for name in ("few", "many")
+        }
+        timings = interleave(sides, 9)
+        print(
+            f"{title}, 100,000 records against 100: "
+            f"{timings.ratio('many', 'few'):.2f} times as long ({timings.median('many'):.2f} s)"
+        )
+
+
+def documents() -> None:
+    for count in (10_000, 10_100, 100_000):
+        corpus(count)
+        child = lossbook(*EVAL, "--store", "large" if count > 20_000 else "growing")
+        print(
+            f"{count:,} documents, {result_of(child)['tokens']:,} tokens: "
+            f"{child.seconds:.0f} s, {megabytes(child.peak_bytes)}"
+        )
+    query = """SELECT sum(count) AS tokens, count(*) AS shards FROM artifacts JOIN runs USING (run_id)
+        WHERE kind = 'losses' GROUP BY started_at ORDER BY started_at"""
+    first, second = json.loads(lossbook("sql", query, "--format", "json", "--store", "growing").output)
+    print(
+        f"appending 1% scored {second['tokens'] / first['tokens']:.1%} again: "
+        f"{second['shards']} shards, of {first['shards']}"
+    )
+
+
+def tokens() -> None:
+    """The 20 worst of one model's 10 million tokens, beside another model's."""
+    import numpy as np
+
+    np.random.default_rng(0).integers(0, 300, 10_200_000).astype("<u2").tofile("ids.bin")
+    for seed in (1, 2):
+        tiny.make_model(
+            f"lean-{seed}", seed=seed, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2
+        )
+    scored = result_of(lossbook("eval", "lean-1", "--data", "ids.bin", "--store", "wide", "--json"))["tokens"]
+    lossbook("eval", "lean-2", "--data", "ids.bin", "--store", "wide", "--limit", 10_000)
+    stop_server()
+    query = "FROM token_nll JOIN perplexity USING (score_id) WHERE model = 'lean-1' ORDER BY nll DESC LIMIT 20"
+    seconds = interleave({"query": lambda: lossbook("sql", query, "--store", "wide")}, 5).median("query")
+    print(f"the 20 worst of {scored:,} tokens, whole command: {seconds:.2f} s")
+
+
+def disk() -> None:
+    """llama.cpp's logits file has two bytes for each id of each scored token."""
+    models = ("HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    Path("text.txt").write_text(tiny.prose(8000))
+    row = result_of(
+        lossbook(
+            "compare",
+            *models,
+            "--data",
+            "text.txt",
+            "--protocol",
+            "llamacpp",
+            "--limit",
+            8,
+            "--store",
+            "disk",
+            "--json",
+        )
+    )
+    ours, theirs = sum(path.stat().st_size for path in Path("disk/objects").rglob("*.*")), row["tokens"] * 2 * 49_152
+    print(f"a comparison of {row['tokens']:,} tokens: {ours / 1e6:.1f} MB, {ours / theirs:.1%} of a logits file")
+
+
+def main() -> None:
+    rows = {row.__name__: row for row in (records, documents, tokens, disk)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("rows", nargs="*", default=list(rows))
+    chosen = parser.parse_args().rows
+    with workbench():
+        tiny.make_model("model")
+        for name in chosen:
+            rows[name]()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""A step's version stands for its output. If this fails, raise the step's version, and add its new pin."""
+
+import importlib
+import json
+import pkgutil
+from pathlib import Path
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+import lossbook
+import lossbook.tasks.steps
+from lossbook.store.folder import Store
+from lossbook.store.records import all_records
+from lossbook.store.steps import Step
+from lossbook.tasks.tables import read_table
+
+from scenario import COMMANDS, write_inputs
+
+PINS = Path(__file__).with_name("pinned_steps.json")
+# What a model computes agrees only within a tolerance, so it is pinned by the size of its numbers.
+INEXACT = {"losses": "nll_sum", "score": "nll_sum", "divergences": "kl", "comparison": "difference", "trace": "nll"}
+
+
+def pin(store, record):
+    if record.output.kind == "states":
+        from safetensors.numpy import load_file
+
+        return float(abs(load_file(store.path(record.output))["states"]).sum())
+    if column := INEXACT.get(record.output.kind):
+        return float(sum(abs(value or 0) for value in read_table(store, record.output)[column].to_pylist()))
+    return " ".join(artifact.digest[:12] for artifact in record.made) if record.step != "reference_head" else "a head"
+
+
+def test_every_step_gives_the_output_that_its_version_is_pinned_to(tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(tmp_path)
+    write_inputs(tmp_path)
+    for command in COMMANDS:
+        cli(*command.split())
+    hooked = AutoModelForCausalLM.from_pretrained("one")
+    hooked.lm_head.register_forward_hook(lambda module, inputs, logits: logits + logits.sin())
+    lossbook.compare(hooked, "two", "docs.jsonl", tokenizer="one", length=16, device="cpu")
+    store, found = Store.find(), {}
+    for record in all_records(store):
+        found.setdefault(f"{record.step} {record.version}", []).append(pin(store, record))
+    found = {name: sorted(pins) for name, pins in sorted(found.items())}
+    modules = (
+        importlib.import_module(one.name)
+        for one in pkgutil.iter_modules(lossbook.tasks.steps.__path__, "lossbook.tasks.steps.")
+    )
+    steps = {value for module in modules for value in vars(module).values() if isinstance(value, Step)}
+    assert set(found) == {f"{step.name} {step.version}" for step in steps}
+    (tmp_path / PINS.name).write_text(json.dumps(found, indent=1) + "\n")
+    pinned = json.loads(PINS.read_text())
+    expected = {name: pytest.approx(pinned.get(name, []), rel=1e-4) for name in found}
+    assert found == expected, f"today's outputs are in {tmp_path / PINS.name}"
