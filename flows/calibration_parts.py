@@ -146,8 +146,7 @@ class _Build:
     def _tokens(self, needed: int | None) -> Tokenized:
         do, name, tokenizer, plain = self.do, self.source.name, self.tokenizer, self.part.plain_specials
         if self.source.holds_tokens:
-            chunks = token_file_tokens(do, self.source, self.words, needed=needed).pieces
-            return Tokenized(chunks, needed is None or sum(chunk.count for chunk in chunks) < needed)
+            return token_file_head(do, self.source, self.words, needed)
         if self._joiner is not None:
             return stream_tokens(do, name, self._head, tokenizer, plain_specials=plain, needed=needed)
 
@@ -157,6 +156,11 @@ class _Build:
             return do.each(tokenize(chunks=texts, tokenizer=tokenizer, plain_specials=plain))
 
         return head_tokens(do, name, self._head, tokenized, needed)
+
+
+def token_file_head(do: Runner, source: Source, words: Record, needed: int | None) -> Tokenized:
+    chunks = token_file_tokens(do, source, words, needed=needed).pieces
+    return Tokenized(chunks, needed is None or sum(chunk.count for chunk in chunks) < needed)
 
 
 def listed(dropped: dict[str, int]) -> str:
@@ -177,7 +181,7 @@ def _review(do: Runner, part: Part, source: Source, length: int, record: Record)
         raise InputError(
             f"{source.name} has too little text for the part {part.name}: {cause}"
             f"{f' (after skipping {skipped})' if skipped else ''}, which is {wanted - made:,} short of "
-            f"{wanted:,} rows. Give more {more}, or {remedy}."
+            f"the {wanted:,} needed. Give more {more}, or {remedy}."
         )
     if part.samples and part.join is None and facts["samples"] is not None and facts["samples"] < part.samples:
         do.note(f"{source.name} gave the part {part.name} only {facts['samples']:,} of {part.samples:,} samples.")

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from lossbook.flows.calibration_parts import token_file_head
 from lossbook.flows.inputs import name_entry
 from lossbook.flows.runner import Runner
-from lossbook.flows.tokens import Tokenized, document_tokens, stream_tokens, token_file_tokens
+from lossbook.flows.tokens import Tokenized, document_tokens, stream_tokens
 from lossbook.store.artifacts import Stored
 from lossbook.store.errors import InputError
 from lossbook.store.folder import GoneError
@@ -92,8 +93,7 @@ def _tokens(
 ) -> Tokenized:
     """As scoring would tokenize the source, so that the two share the work."""
     if source.holds_tokens:
-        chunks = token_file_tokens(do, source, words, needed=needed).pieces
-        return Tokenized(chunks, needed is None or sum(chunk.count for chunk in chunks) < needed)
+        return token_file_head(do, source, words, needed)
     if do(first_row(source=source, reading=reading)).facts["exchanges"]:
         limit = needed and needed // TOKENS_IN_EXCHANGE
         found = document_tokens(do, source, tokenizer, reading, exchanges=True, limit=limit)
