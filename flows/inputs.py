@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from lossbook.store.artifacts import Artifact
 from lossbook.store.errors import InputError, LossbookError
 from lossbook.store.folder import DEFAULT_NAME, Store
+from lossbook.store.hashing import noting_files
 from lossbook.store.keys import digest_of
 from lossbook.store.runs import Entry
 from lossbook.tasks.models.locate import ModelFiles, TokenizerFiles, locate_model, locate_tokenizer
@@ -35,7 +36,9 @@ class Inputs:
             ("model", text, allow_pickle),
             lambda: locate_model(text, base=self.base, trust_remote_code=self._trust, allow_pickle=allow_pickle),
         )
-        return replace(model, tokenizer=model.tokenizer and replace(model.tokenizer, name=model.name))
+        return replace(
+            model, tokenizer=model.tokenizer and replace(model.tokenizer, name=model.name, hashed=model.hashed)
+        )
 
     def tokenizer(self, spec: Spec | TokenizerFiles) -> TokenizerFiles:
         if isinstance(spec, TokenizerFiles):
@@ -68,13 +71,15 @@ class Inputs:
     def _once(self, key: tuple[object, ...], locate: Callable[[], T]) -> T:
         if key not in self._found:
             try:
-                found = locate()
+                with noting_files() as hashed:
+                    found = locate()
             except LossbookError as error:
                 self._found[key] = error
             else:
                 self.notes += getattr(found, "notes", ())
                 path = self.path(found.name)
-                self._found[key] = replace(found, name=self.name_of(path)) if path.exists() else found
+                name = self.name_of(path) if path.exists() else found.name
+                self._found[key] = replace(found, name=name, hashed=tuple(hashed))
         if isinstance(self._found[key], LossbookError):
             raise self._found[key]
         result: T = self._found[key]

@@ -48,7 +48,10 @@ def meter(calls: Sequence[Call], label: str, *, quiet: bool) -> Iterator[Callabl
     done = 0
 
     def advance(more: int) -> None:
-        nonlocal done, last_line
+        nonlocal done, started, last_line
+        if not more and not done:  # the model has loaded, and the work starts now
+            started = time.monotonic()
+            return
         done, now = done + more, time.monotonic()
         rate = max(done, 1) / max(now - started, 1e-9)
         left = round(max(0, total - done) / rate)

@@ -1,13 +1,12 @@
 """The options that the API, the command line, the flows and the project file all share."""
 
-import difflib
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lossbook.store.errors import InputError
+from lossbook.store.errors import InputError, suggestion
 from lossbook.tasks.placement import DTYPES, Placement, parse_max_memory
 from lossbook.tasks.protocols import PROTOCOLS
 from lossbook.tasks.steps.windowing import SHARD_TOKENS
@@ -97,12 +96,6 @@ class Options:
     def __getitem__(self, group: type[T]) -> T:
         names = (field.name for field in fields(group))  # type: ignore[arg-type]
         return group(**{name: self._given[name] for name in names if self._given.get(name) is not None})
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    known = list(known)
-    near = difflib.get_close_matches(word.lower(), known, n=1)
-    return f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(known)}."
 
 
 def check_choice(name: str, value: str | None, known: Iterable[str]) -> None:

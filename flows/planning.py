@@ -38,11 +38,12 @@ def plan(jobs: Sequence[Job], runner: Runner) -> tuple[list[PlannedStep], list[L
 
 
 def _to_run(job: Job, misses: list[Miss], counted: set[str], change: str) -> Iterator[PlannedStep]:
-    for miss in misses:
+    missed = {miss.step: miss.reason or change for miss in misses}
+    for step, reason in missed.items():
+        keys = {key for miss in misses if miss.step == step for key in miss.keys}
         # A step that an earlier job would run is shared, and counts once.
-        yield PlannedStep(job.label, miss.step, "would run", len(miss.keys - counted), miss.reason or change)
-        counted |= miss.keys
-    missed = {miss.step for miss in misses}
+        yield PlannedStep(job.label, step, "would run", len(keys - counted), reason)
+        counted |= keys
     first = min((index for index, step in enumerate(job.steps) if step in missed), default=len(job.steps))
     yield from (PlannedStep(job.label, step, "may run") for step in job.steps[first:] if step not in missed)
 

@@ -20,7 +20,7 @@ from lossbook.tasks.steps.scoring import BadWindowError
 from lossbook.tasks.steps.token_files import TokenFile, read_token_file, token_file
 from lossbook.tasks.steps.tokenizing import tokenize, tokenize_exchanges, vocabulary
 from lossbook.tasks.steps.windowing import cut_windows
-from lossbook.tasks.token_files.header import is_flat
+from lossbook.tasks.token_files.header import is_flat, row_length
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,15 @@ class Material:
         in_rows = source.holds_tokens and not is_flat(source.files[0])
         name = scoring.protocol or ("rows" if in_rows else "blocks")
         protocol = PROTOCOLS[name]
-        length = scoring.length or min(filter(None, (protocol.length, context)), default=2048)
+        width = row_length(source.files[0]) if name == "rows" and in_rows and not scoring.length else None
+        if width and context and width > context:
+            raise InputError(
+                f"The rows of {source.name} have {width:,} tokens, and the context of {model} is {context:,}. "
+                f"To score the start of each, give --length {context}."
+            )
+        length = (
+            scoring.length or (width and max(width, 2)) or min(filter(None, (protocol.length, context)), default=2048)
+        )
         if context and length > context:
             raise InputError(f"--length {length} is above the context of {model}, which is {context}. Give less.")
         stride = (scoring.stride or length // 2) if name == "strided" else None

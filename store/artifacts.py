@@ -1,17 +1,32 @@
 """Artifacts: the things that steps take and make, known by their content alone."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True, kw_only=True)
 class Artifact:
-    """Anything with a content digest. A step's key takes the digest and ignores every other field.
-
-    Inputs that live outside the store (sources, models, tokenizers) subclass this to say where their bytes are.
-    """
+    """Anything with a content digest. A step's key takes the digest and ignores every other field."""
 
     kind: str
     digest: str
+
+
+@dataclass(frozen=True)
+class HashedFile:
+    path: Path
+    stamp: str
+    digest: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outside(Artifact):
+    """An input that lives outside the store, such as a model. Its subclasses say where.
+
+    Hours may pass between hashing it and reading it, so no result is committed if one of its files has changed.
+    """
+
+    hashed: tuple[HashedFile, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,9 +10,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lossbook.store import journal
-from lossbook.store.artifacts import Artifact, Stored
+from lossbook.store.artifacts import Artifact, Outside, Stored
 from lossbook.store.errors import LossbookError
 from lossbook.store.folder import GoneError, Store
+from lossbook.store.hashing import require_unchanged
 from lossbook.store.records import Record, records_of, write_record
 from lossbook.store.steps import Call, Output, join, library_version
 
@@ -80,10 +81,14 @@ class Cache:
     def _compute(self, calls: list[Call]) -> None:
         whole = join(calls)
         self._check(whole)
+        outside = [item for items in whole.inputs.values() for item in items if isinstance(item, Outside)]
+        hashed = [file for item in outside for file in item.hashed]
         started = time.monotonic()
         result = whole.step.function(self.store, **whole.arguments)
         for call, output in zip(calls, [result] if isinstance(result, Output) else result, strict=True):
             seconds, started = time.monotonic() - started, time.monotonic()
+            for file in hashed:
+                require_unchanged(file)
             # Byproducts go first, so that a kill in between cannot leave them to be computed again. They take no
             # lock, which could deadlock; at worst a race leaves two records of the same thing.
             for other, byproduct in output.byproducts:

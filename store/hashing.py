@@ -9,10 +9,13 @@ import contextlib
 import os
 import platform
 import time
+from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 from blake3 import blake3
 
+from lossbook.store.artifacts import HashedFile
 from lossbook.store.errors import InputError
 from lossbook.store.home import user_folder
 from lossbook.store.keys import digest_of
@@ -20,6 +23,8 @@ from lossbook.store.keys import digest_of
 # File systems round times, so a second write this soon after the first can leave every stat field as it was.
 SETTLE_SECONDS = 2.0
 BLOCK_BYTES = 8 << 20
+
+_seen: ContextVar[list[HashedFile] | None] = ContextVar("seen", default=None)
 
 
 class ChangingFileError(InputError):
@@ -38,12 +43,38 @@ def hash_file(path: Path) -> str:
 def stamp(path: Path) -> str:
     """The stat fields that any write changes."""
     stat = path.stat()
-    return f"{stat.st_dev} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+    return f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
 
 
 def file_digest(path: Path) -> str:
     """The digest of the file's bytes, remembered for as long as its stat fields stay the same."""
-    before, stat = stamp(path), path.stat()
+    before = stamp(path)
+    digest = _remembered_digest(path, before)
+    if (seen := _seen.get()) is not None:
+        seen.append(HashedFile(path, before, digest))
+    return digest
+
+
+@contextlib.contextmanager
+def noting_files() -> Iterator[list[HashedFile]]:
+    """Collect the files that are hashed within the block."""
+    seen: list[HashedFile] = []
+    token = _seen.set(seen)
+    try:
+        yield seen
+    finally:
+        _seen.reset(token)
+
+
+def require_unchanged(file: HashedFile) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        if stamp(file.path) == file.stamp or file_digest(file.path) == file.digest:
+            return
+    raise ChangingFileError(f"{file.path} changed during the run, so its result was not kept. Run again.")
+
+
+def _remembered_digest(path: Path, before: str) -> str:
+    stat = path.stat()
     note = user_folder() / "digests" / digest_of([platform.node(), stat.st_dev, stat.st_ino])[:32]
     with contextlib.suppress(OSError, ValueError):
         seen, digest = note.read_text().split("\n")

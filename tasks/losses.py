@@ -46,6 +46,7 @@ def by_shard(
             progress.advance(len(losses.nll))
             yield losses
 
+    progress.advance(0)
     results = reported(run(windows()))
     finished = 0
     for shard in shards:

@@ -9,9 +9,9 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, create_model, model_validator
 
 from lossbook.flows.comparing import Limits
-from lossbook.flows.options import Scoring, suggestion
+from lossbook.flows.options import Scoring
 from lossbook.flows.upkeep import parse_duration
-from lossbook.store.errors import InputError
+from lossbook.store.errors import InputError, suggestion
 from lossbook.tasks.sources.decoding import read_settings_text
 from lossbook.tasks.sources.reading import Reading
 

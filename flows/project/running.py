@@ -108,26 +108,21 @@ class _Jobs:
         """A key of [models] stands for its path, and anything else for itself."""
         return self._project.models[name].path if name in self._project.models else name
 
-    def _dataset(self, name: str) -> tuple[str, Reading]:
+    def _data(self, name: str) -> tuple[Source, Reading]:
         """Likewise a key of [datasets], which brings its reading options."""
         dataset = self._project.datasets.get(name)
-        return (dataset.source, Reading(**dataset.group(Reading))) if dataset else (name, Reading())
-
-    def _data(self, name: str) -> tuple[Source, Reading]:
-        spec, reading = self._dataset(name)
-        return replace(self._inputs.source(spec), name=name), reading
+        if dataset is None:
+            return self._inputs.source(name), Reading()
+        return replace(self._inputs.source(dataset.source), name=name), Reading(**dataset.group(Reading))
 
     def _calibration(self, name: str) -> list[Job]:
         table = self._project.calibrations[name]
-        data, reading = self._dataset(table.data) if table.data else (None, Reading())
-        options = table.model_dump(include={"rows", "length", "samples", "seed", "out", "exports"})
-        options |= {
-            "name": name,
-            "data": data,
-            "reading": reading,
-            "overlap": [self._dataset(one)[0] for one in table.overlap],
-        }
-        return [calibration_job(self._inputs, table.recipe, self._spec(table.tokenizer), **options)]
+        options = table.model_dump(include={"data", "rows", "length", "samples", "seed", "out", "exports"})
+        if dataset := self._project.datasets.get(table.data or ""):  # as a spec, which a recipe may add a file name to
+            options |= {"data": dataset.source, "reading": Reading(**dataset.group(Reading))}
+        overlap = [self._data(other) for other in table.overlap]
+        tokenizer = self._spec(table.tokenizer)
+        return [calibration_job(self._inputs, table.recipe, tokenizer, name=name, overlap=overlap, **options)]
 
     def _registrations(self, name: str) -> list[Job]:
         table, inputs = self._project.models[name], self._inputs

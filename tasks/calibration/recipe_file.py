@@ -1,6 +1,5 @@
 """Finding a recipe's file, and parsing it. The keys and their types are the fields of `Recipe` and `Part`."""
 
-import difflib
 import math
 import os
 import re
@@ -10,7 +9,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, get_args
 
-from lossbook.store.errors import InputError
+from lossbook.store.errors import InputError, suggestion
 from lossbook.tasks.calibration.packers import PACKERS
 from lossbook.tasks.calibration.recipe import Part, Recipe
 from lossbook.tasks.sources.decoding import read_settings_text
@@ -42,7 +41,7 @@ class RecipeFile:
         if os.path.isfile(path := absolute(spec.replace("\0", ""), base)):  # noqa: PTH113 (it never raises)
             return cls(path, None)
         known = [*BUILT_IN, *(file.name for file in base.glob("*.toml"))]
-        raise InputError(f"{spec!r} is neither a built-in recipe nor a file. {_suggestion(spec, known)}")
+        raise InputError(f"{spec!r} is neither a built-in recipe nor a file. {suggestion(spec, known)}")
 
     def text(self) -> str:
         return read_settings_text(self.path)
@@ -80,7 +79,7 @@ def _part(table: dict[str, Any], number: int, label: str) -> Part:
     given = [key for key, value in values.items() if value is not False]
     packer = values.get("packer", "blocks")
     if packer not in PACKERS:
-        raise InputError(f"{where}: the packer {packer!r} is not known. {_suggestion(packer, PACKERS)}")
+        raise InputError(f"{where}: the packer {packer!r} is not known. {suggestion(packer, PACKERS)}")
     for key, others in CLASHES.items():
         if key in given and (other := next((other for other in others if other in given), None)):
             raise InputError(f"{where}: {key} and {other} cannot be used together. Drop one of them.")
@@ -133,10 +132,4 @@ def _remedy(key: str, kind: type[Recipe | Part], known: Iterable[str]) -> str:
         return "It belongs to the whole recipe: move it above the first [[part]]."
     if kind is Recipe and key in (field.name for field in fields(Part)):
         return "It belongs to a part: move it below a [[part]] line."
-    return _suggestion(key, [*known, "part"] if kind is Recipe else known)
-
-
-def _suggestion(word: str, known: Iterable[str]) -> str:
-    known = list(known)
-    near = difflib.get_close_matches(word[:200].lower(), known, n=1)
-    return f"Did you mean {near[0]!r}?" if near else f"Choose from: {', '.join(known)}."
+    return suggestion(key, [*known, "part"] if kind is Recipe else known)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from lossbook.store.artifacts import Artifact
+from lossbook.store.artifacts import Outside
 from lossbook.store.errors import InputError
 from lossbook.store.keys import digest_of
 from lossbook.tasks.models.architectures import architecture_of, check_causal, context_of, is_built_in
@@ -26,7 +26,7 @@ CONFIGS = ("config.json", "quantize_config.json", "quant_config.json")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelFiles(Artifact):
+class ModelFiles(Outside):
     """The digest covers what loads: weights, config, own code, an adapter and its base. Never a name or a path."""
 
     kind: str = "model"

@@ -56,9 +56,10 @@ class Place:
         return hub.download(self.repo, file) if self.repo else self.folder / file
 
     def digest(self, file: str) -> str:
+        whole = file_digest(self.path(file))  # for a config too, so that a change during the run is noticed
         if file.endswith("config.json"):
             return blake3(WHEREABOUTS.sub(b"", self.path(file).read_bytes())).hexdigest()
-        return file_digest(self.path(file))
+        return whole
 
     def settings(self, file: str) -> dict[str, Any]:
         """The object in a JSON file; an empty one if there is no such file."""

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from lossbook.store.artifacts import Artifact
+from lossbook.store.artifacts import Outside
 from lossbook.store.keys import digest_of
 from lossbook.tasks.models.architectures import is_built_in
 from lossbook.tasks.models.gguf_header import read_header
@@ -22,7 +22,7 @@ GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokenizerFiles(Artifact):
+class TokenizerFiles(Outside):
     kind: str = "tokenizer"
     name: str
     folder: Path

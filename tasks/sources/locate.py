@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from lossbook.store.artifacts import Artifact
+from lossbook.store.artifacts import Outside
 from lossbook.store.errors import InputError
 from lossbook.store.hashing import file_digest
 from lossbook.store.keys import digest_of
@@ -25,7 +25,7 @@ HUB_SPEC = re.compile(r"hf:(?P<name>[^@:]+)(?:@(?P<revision>[^:]+))?(?P<words>(?
 
 
 @dataclass(frozen=True, kw_only=True)
-class Source(Artifact):
+class Source(Outside):
     """The digest covers the files' bytes, formats and order, never their names; for Hub data, commit, config, split."""
 
     kind: str = "source"

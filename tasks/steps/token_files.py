@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from lossbook.store.artifacts import Artifact, Stored
+from lossbook.store.artifacts import Outside, Stored
 from lossbook.store.errors import InputError
 from lossbook.store.folder import Store
 from lossbook.store.hashing import file_digest
@@ -22,7 +22,7 @@ CHUNK_TOKENS = 1 << 18
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokenFile(Artifact):
+class TokenFile(Outside):
     """Its digest is that of its bytes, as is that of a token file that we make, so the lineage runs through it."""
 
     kind: str = "token_file"
@@ -31,7 +31,8 @@ class TokenFile(Artifact):
 
 
 def token_file(source: Source) -> TokenFile:
-    return TokenFile(digest=file_digest(source.files[0]), path=source.files[0], name=source.name)
+    path = source.files[0]
+    return TokenFile(digest=file_digest(path), path=path, name=source.name, hashed=source.hashed)
 
 
 @step(version=1)

@@ -57,6 +57,12 @@ def is_flat(path: Path) -> bool:
     return suffix == ".bin"
 
 
+def row_length(path: Path) -> int | None:
+    """The width of a safetensors file of rows."""
+    ids = read_header(path)[0].get("input_ids") if path.suffix.lower() == ".safetensors" else None
+    return ids.shape[1] if ids and len(ids.shape) == 2 else None
+
+
 def _entry(item: dict[str, Any], start: int, size: int) -> Entry:
     dtype, shape = NUMPY_TYPES[item["dtype"]], tuple(int(side) for side in item["shape"])
     (begin, end), expected = map(int, item["data_offsets"]), int(dtype[2:])

@@ -115,6 +115,17 @@ def test_one_changed_byte_misses_even_with_size_and_mtime_kept(project, cli, mon
     assert len(cli.sql("FROM perplexity_history")) == 2
 
 
+def test_weights_that_change_between_hashing_and_loading_are_not_cached_under_the_old_digest(project, cli, monkeypatch):
+    from lossbook.tasks import loaded
+
+    load = loaded.module
+    monkeypatch.setattr(
+        loaded, "module", lambda *given: shutil.copy("beta/model.safetensors", "alpha") and load(*given)
+    )
+    assert "changed during the run" in cli.refuses("eval", "alpha", *DOCUMENTS)
+    assert cli.sql("FROM artifacts WHERE kind = 'losses'") == []
+
+
 def test_a_second_model_reuses_the_tokens_and_each_loads_once(project, cli, monkeypatch):
     from lossbook.tasks import loaded
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 @with_options(Scoring, Reading, Loading, Running, without=("sums_only",))
 def compare(
     reference: Annotated[str, typer.Argument(metavar="REFERENCE", help="The model to measure against.")],
-    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="Hub ids, folders or .gguf files.")],
+    models: Annotated[list[str], typer.Argument(metavar="MODEL", help="Hub ids, folders or .gguf files.")],
     data: Data,
     max_kl: Annotated[float | None, typer.Option(metavar="X", help="End with status 3 above this mean KL.")] = None,
     max_increase: Annotated[
@@ -32,7 +32,7 @@ def compare(
     json: Json = False,
     **options: Any,
 ) -> None:
-    """Measure how far models are from a reference: KL divergence, top-token agreement and the perplexity ratio.
+    """Measure how far models are from a reference. That is KL divergence, agreement and the perplexity ratio.
 
     \b
     Example:

@@ -31,7 +31,7 @@ def register(
     store: StoreFolder = None,
     json: Json = False,
 ) -> None:
-    """Record where a model came from, so that its lineage runs through the quantizer.
+    """Record where a model came from. Its lineage then runs through the quantizer.
 
     \b
     Example:
@@ -61,7 +61,7 @@ def lineage(
     store: StoreFolder = None,
     json: Json = False,
 ) -> None:
-    """Print what something was made from, back to the bytes, and what was made from it.
+    """Print what something was made from, and what was made from it.
 
     \b
     Example:

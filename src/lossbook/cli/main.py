@@ -58,7 +58,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "forget": upkeep.forget,
 }
 for name, command in COMMANDS.items():
-    app.command(name)(command)
+    app.command(name, short_help=str(command.__doc__).split(".")[0] + ".")(command)
 app.add_typer(servers.app, name="server")
 
 

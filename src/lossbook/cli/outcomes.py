@@ -1,5 +1,6 @@
 """What every computing command does with its request: run it, show what came of it, and choose the exit status."""
 
+import contextlib
 import itertools
 import os
 import sys
@@ -29,7 +30,8 @@ def carry_out(
     """With `json`, the results are what `results` gives, else the rows of `kinds`, else all rows."""
     from lossbook.flows.execution import execute
 
-    outcome = execute(request)
+    with contextlib.redirect_stdout(sys.stderr):  # whatever a library or a model's own code prints
+        outcome = execute(request)
     if json:
         rows = [result.row for result in outcome.results if kinds is None or result.entry.kind in kinds]
         print(as_json(outcome.summary(results(outcome) if results and outcome.entries else rows)))

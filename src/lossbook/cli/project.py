@@ -18,7 +18,7 @@ from lossbook.store.errors import InputError
 if TYPE_CHECKING:
     from lossbook.flows.execution import Outcome
 
-ProjectFile = Annotated[Path, typer.Argument(metavar="[FILE]", help="The project file.")]
+ProjectFile = Annotated[Path, typer.Argument(metavar="FILE", help="The project file.")]
 DEFAULT = Path("lossbook.toml")
 
 
@@ -42,7 +42,7 @@ def init(file: ProjectFile = DEFAULT) -> None:
 
 @with_options(Loading, Running)
 def run(file: ProjectFile = DEFAULT, json: Json = False, **options: Any) -> None:
-    """Bring all that a project file asks for up to date, in one flow.
+    """Bring all that a project file asks for up to date.
 
     \b
     Example:
@@ -62,7 +62,7 @@ def _show(outcome: "Outcome") -> None:
 
 @with_options(Loading, Running, without=("force", "dry_run", "quiet"))
 def serve(file: ProjectFile = DEFAULT, **options: Any) -> None:
-    """Run a project on its schedules, as Prefect deployments, until Ctrl-C.
+    """Run a project on its schedules. They are Prefect deployments, served until Ctrl-C.
 
     \b
     Example:

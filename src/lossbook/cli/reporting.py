@@ -13,7 +13,7 @@ def report(
     out: Annotated[Path, typer.Option("--out", metavar="FILE", help="The .html file to write.")] = Path("report.html"),
     store: StoreFolder = None,
 ) -> None:
-    """Write the store's results as one HTML page that needs no network. It quotes passages of the scored text.
+    """Write the store's results as one HTML page. It needs no network, and quotes passages of the scored text.
 
     \b
     Example:

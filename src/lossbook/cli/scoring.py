@@ -25,7 +25,7 @@ Unit = Annotated[str, typer.Option(metavar="nats|bits", help="The unit of the lo
 
 @with_options(Scoring, Reading, Loading, Running)
 def evaluate(
-    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help="Hub ids, folders or .gguf files.")],
+    models: Annotated[list[str], typer.Argument(metavar="MODEL", help="Hub ids, folders or .gguf files.")],
     data: Data,
     names: Names = None,
     out: Out = None,
@@ -46,7 +46,7 @@ def evaluate(
 
 @with_options(Loading, Running, without=("allow_pickle", "trust_remote_code", "max_memory", "dask", "workers"))
 def demo(json: Json = False, **options: Any) -> None:
-    """Score two small models on Python's own docs and source, then ask for the result in SQL.
+    """Score two small models, and ask for the result in SQL. The text is Python's own docs and source.
 
     \b
     Example:

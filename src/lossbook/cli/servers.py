@@ -13,7 +13,7 @@ app = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
 
 @app.callback()
 def server_() -> None:
-    """See or stop the local Prefect server, which lossbook starts and stops by itself.
+    """See or stop the local Prefect server. lossbook starts and stops it by itself.
 
     \b
     Example:

@@ -24,13 +24,13 @@ BAR_NATS = 16
 def trace(
     data: Data,
     model: Annotated[
-        str | None, typer.Argument(metavar="[MODEL]", help="Leave it out, and give --tokenizer, to see no losses.")
+        str | None, typer.Argument(metavar="MODEL", help="Leave it out, and give --tokenizer, to see no losses.")
     ] = None,
     index: Annotated[int, typer.Option(metavar="N", help="The document, or in a stream the window, from 0.")] = 0,
     json: Json = False,
     **options: Any,
 ) -> None:
-    """Show one document position by position: what is predicted, whether it counts, and its loss.
+    """Show one document position by position. Each has what it predicts, whether that counts, and its loss.
 
     \b
     Example:

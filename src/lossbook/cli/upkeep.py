@@ -13,7 +13,7 @@ from lossbook.store.folder import Store
 
 
 def verify(store: StoreFolder = None, json: Json = False) -> None:
-    """Rehash the store, set aside what is damaged, and rebuild the catalog. Ends with status 1 if there was damage.
+    """Rehash the store, and set aside what is damaged. Ends with status 1 if there was damage.
 
     \b
     Example:
@@ -87,7 +87,7 @@ def merge(
     store: StoreFolder = None,
     json: Json = False,
 ) -> None:
-    """Bring in another store's results, such as those of a rented GPU machine.
+    """Bring in another store's results. They may be from a rented GPU machine, say.
 
     \b
     Example:
