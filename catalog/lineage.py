@@ -57,7 +57,7 @@ def _find(connection: Connection, reference: str, digests: list[str]) -> dict[st
         SELECT DISTINCT digest, kind, name, run_at, {by_digest} AS exact
         FROM known LEFT JOIN ({newest}) USING (digest)
         WHERE exact OR list_contains(names, $1)
-        ORDER BY exact DESC, kind = 'tokenizer', run_at DESC NULLS LAST
+        ORDER BY exact DESC, kind IN ('tokenizer', 'calibration'), run_at DESC NULLS LAST
     """
     found = select(connection, query, [reference, [*digests, ""], SHORTEST_PREFIX])
     if not found:

@@ -83,7 +83,7 @@ def _ingest(connection: duckdb.DuckDBPyConnection, store: Store, names: Iterable
         lines = "\n".join(f"{name.split('/')[0]}\t{journal.id_of(name)}\t{body.decode()}" for name, body in batch)
         connection.execute(
             "INSERT INTO staged SELECT DISTINCT line[1], line[2], line[3] "
-            "FROM (SELECT string_split(unnest(string_split(?, chr(10))), chr(9)) AS line)",
+            "FROM (SELECT string_split(unnest(string_split(?, chr(10))), chr(9)) AS line) WHERE json_valid(line[3])",
             [lines],
         )
         connection.execute(script("ingest.sql"))

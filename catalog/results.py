@@ -1,9 +1,11 @@
 """The rows that a run asked for. They come from the catalog's views, so a command and a query cannot disagree."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lossbook.catalog.publishing import publish
 from lossbook.catalog.querying import Connection, connect, select
 from lossbook.store.folder import Store
 from lossbook.store.runs import Entry, RunFile
@@ -25,6 +27,9 @@ def results_of(store: Store, run: RunFile) -> list[Result]:
         with connect(store, catch_up=False) as connection:
             if _are_current(connection, run.entries):
                 return _rows(connection, run, None)
+    with connect(store) as connection, contextlib.suppress(KeyError):
+        return _rows(connection, run, run.id)
+    publish(store, rebuild=True)  # records have come without their notes, as when copied in by hand
     with connect(store) as connection:
         return _rows(connection, run, run.id)
 

@@ -16,4 +16,5 @@ __all__ = ["calib_flow", "compare_flow", "eval_flow", "local_server", "project_f
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'lossbook.flows' has no attribute {name!r}")
+    importlib.import_module("lossbook.flows.server").silence_telemetry()
     return getattr(importlib.import_module(f"lossbook.flows.{'server' if name == 'local_server' else 'public'}"), name)

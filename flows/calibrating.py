@@ -118,9 +118,9 @@ def calibration_job(
         do.note(
             *(f"The part {part.name} is left out: its share is under one row." for part in every_part if part.rows == 0)
         )
-        words = do(vocabulary(tokenizer=files))
+        vocab = do(vocabulary(tokenizer=files))
         built = do.all(
-            functools.partial(packed, do, part, source, found.length, files, words)
+            functools.partial(packed, do, part, source, found.length, files, vocab)
             for part, source in zip(parts, sources, strict=True)
         )
         record = do(
@@ -129,7 +129,7 @@ def calibration_job(
                 names=[part.name for part in parts],
                 length=found.length,
                 tokenizer=files,
-                vocabulary=words.facts["digest"],
+                vocabulary=vocab.facts["digest"],
             )
         )
         if target:
@@ -153,7 +153,7 @@ def calibration_job(
             body=body | digests,
         )
         overlaps = do.all(
-            functools.partial(_overlap, do, record.output, set_name, source, files, how, words)
+            functools.partial(_overlap, do, record.output, set_name, source, files, how, vocab)
             for source, how in checked
         )
         names = [name_entry(token_file(one) if one.holds_tokens else one, one.name) for one in named]
@@ -203,10 +203,10 @@ def _source(
 def _targets(
     inputs: Inputs, out: Spec | None, exports: Mapping[str, Spec], read: tuple[Path, ...]
 ) -> tuple[Path | None, dict[str, Path]]:
-    target = None if out is None else inputs.path(out)
+    target = None if out is None else inputs.output(out)
     if target:
         check_target(target, (".safetensors",), inputs=read)
-    targets = {tool: inputs.path(spec) for tool, spec in exports.items()}
+    targets = {tool: inputs.output(spec) for tool, spec in exports.items()}
     for tool, path in targets.items():
         check_choice("for", tool, TOOLS)
         check_target(path, (TOOLS[tool].suffix,), inputs=read)
@@ -224,10 +224,10 @@ def _export(
 
 
 def _overlap(
-    do: Runner, made: Stored, name: str, source: Source, tokenizer: TokenizerFiles, reading: Reading, words: Record
+    do: Runner, made: Stored, name: str, source: Source, tokenizer: TokenizerFiles, reading: Reading, vocab: Record
 ) -> list[Entry]:
     try:
-        return checked_overlap(do, made, name, source, tokenizer, reading, vocabulary=words)
+        return checked_overlap(do, made, name, source, tokenizer, reading, vocabulary=vocab)
     except InputError as error:
         raise InputError(f"--overlap: {error}".replace("--field", "--overlap-field")) from None
 

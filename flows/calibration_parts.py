@@ -24,16 +24,16 @@ from lossbook.tasks.token_files.header import is_flat
 
 
 def packed(
-    do: Runner, part: Part, source: Source | None, length: int, tokenizer: TokenizerFiles, words: Record
+    do: Runner, part: Part, source: Source | None, length: int, tokenizer: TokenizerFiles, vocab: Record
 ) -> Record:
-    """The record of the part's rows. `part` has the recipe's defaults in it, and `words` is the vocabulary's record."""
+    """The record of the part's rows. `part` has the recipe's defaults in it, and `vocab` is the vocabulary's record."""
     # What cannot matter stays out of the key, so that a new --seed rebuilds only the parts that draw.
     seed = (part.seed or 0) if PACKERS[part.packer].draws else 0
     packing = Packing(packer=part.packer, length=length, rows=part.rows, seed=seed, per_document=part.per_document)
     if source is None:
-        packing = replace(packing, vocabulary_size=words.facts["size"])
+        packing = replace(packing, vocabulary_size=vocab.facts["size"])
         return do(pack(tokens=[], complete=True, selection=Selection(), packing=packing))
-    record = _Build(do, part, source, tokenizer, words).rows(packing)
+    record = _Build(do, part, source, tokenizer, vocab).rows(packing)
     _review(do, part, source, length, record)
     return record
 
@@ -44,7 +44,7 @@ class _Build:
     part: Part
     source: Source
     tokenizer: TokenizerFiles
-    words: Record
+    vocab: Record
 
     def rows(self, packing: Packing) -> Record:
         do, part, selection = self.do, self.part, self._selection()
@@ -87,7 +87,7 @@ class _Build:
         return "" if whole_file and not self.part.judges_documents else self.part.join
 
     def _selection(self) -> Selection:
-        part, facts = self.part, self.words.facts
+        part, facts = self.part, self.vocab.facts
         joined = self._is_flat_token_file() if self.source.holds_tokens else self._joiner is not None
         with_defaults = part.default_specials and not self.source.holds_tokens
         before, after = (tuple(facts[side]) if with_defaults else () for side in ("prefix", "suffix"))
@@ -107,7 +107,7 @@ class _Build:
         )
 
     def _special(self, which: str) -> int:
-        facts, name = self.words.facts, self.tokenizer.name
+        facts, name = self.vocab.facts, self.tokenizer.name
         if facts[which] is not None:
             return int(facts[which])
         if facts["eos"] is None:
@@ -134,7 +134,7 @@ class _Build:
 
     def _head(self, chunks: int | None) -> Call:
         part, joiner, splitting = self.part, self._joiner, self._splitting
-        cut = joiner is not None and self.words.facts["cuttable"]
+        cut = joiner is not None and self.vocab.facts["cuttable"]
         samples = None if joiner is None else part.samples  # one string has no documents left to count
         if part.shuffle and (texts := self._all_texts()):
             return shuffle_part(texts=texts, seed=part.seed or 0, limit=samples, joiner=joiner, cut=cut, chunks=chunks)
@@ -146,7 +146,7 @@ class _Build:
     def _tokens(self, needed: int | None) -> Tokenized:
         do, name, tokenizer, plain = self.do, self.source.name, self.tokenizer, self.part.plain_specials
         if self.source.holds_tokens:
-            return token_file_head(do, self.source, self.words, needed)
+            return token_file_head(do, self.source, self.vocab, needed)
         if self._joiner is not None:
             return stream_tokens(do, name, self._head, tokenizer, plain_specials=plain, needed=needed)
 
@@ -158,8 +158,8 @@ class _Build:
         return head_tokens(do, name, self._head, tokenized, needed)
 
 
-def token_file_head(do: Runner, source: Source, words: Record, needed: int | None) -> Tokenized:
-    chunks = token_file_tokens(do, source, words, needed=needed).pieces
+def token_file_head(do: Runner, source: Source, vocab: Record, needed: int | None) -> Tokenized:
+    chunks = token_file_tokens(do, source, vocab, needed=needed).pieces
     return Tokenized(chunks, needed is None or sum(chunk.count for chunk in chunks) < needed)
 
 

@@ -1,5 +1,6 @@
 """`compare`: how far each model is from a reference, on the reference's windows."""
 
+import contextlib
 import math
 import shlex
 from collections.abc import Iterator, Sequence
@@ -39,8 +40,8 @@ class Limits:
 
     def __post_init__(self) -> None:
         for flag, value in (("--max-kl", self.max_kl), ("--max-increase", self.max_increase)):
-            if value is not None and not math.isfinite(value):
-                raise InputError(f"{flag} is {value}, which no model could pass. Give a number.")
+            if value is not None and not (math.isfinite(value) and (value >= 0 or flag != "--max-kl")):
+                raise InputError(f"{flag} is {value}, which no model could meet. Give a number, for KL 0 or more.")
 
     def breaches(self, row: dict[str, Any]) -> list[str]:
         found, increase = [], 100 * (row["ratio"] - 1)
@@ -92,7 +93,8 @@ class Comparison:
             head, states = self._states(do, windows)
             theirs, _ = reference.summed_up(do, windows)
             divergences = self._divergences(do, windows, model, head, states)
-            ours, entries = model.summed_up(do, windows)
+            named, same_windows = self._as_eval_names_it(do, windows, model)
+            ours, entries = named.summed_up(do, same_windows)
             do.need(*ours.made if self.hand_out else ())
             record = do(
                 summarize_comparison(
@@ -104,6 +106,7 @@ class Comparison:
                     vocabulary=windows.vocabulary.output,
                 )
             )
+            do.need(*record.made if self.hand_out else ())
             ids = {"score_id": ours.facts["score_id"], "reference_score_id": theirs.facts["score_id"]}
             entry = Entry(
                 kind="comparison",
@@ -121,13 +124,29 @@ class Comparison:
             model.job(), label=label, work=work, steps=steps, slot=slot, inputs=digests, breaches=self.limits.breaches
         )
 
-    def _words(self, do: Runner, windows: Windows, model: Evaluation) -> Record:
+    def _as_eval_names_it(self, do: Runner, windows: Windows, model: Evaluation) -> tuple[Evaluation, Windows]:
+        """A score on the reference's windows may stand for the model's own only if its tokenizer gives the same."""
+        material, own = model.material, model.model.tokenizer
+        if material.scoring.tokenizer or own is None or own.digest == material.tokenizer.digest:
+            return model, windows
+        alone = replace(model, material=replace(material, tokenizer=own))
+        with contextlib.suppress(InputError):  # it may have no chat template, say
+            if (its_windows := alone.material.windows(do)).record.output.digest == windows.record.output.digest:
+                return alone, its_windows
+        do.note(
+            f"The tokenizer or chat template of {model.model.name} gives other tokens than the reference's. "
+            "It was compared on the reference's; `lossbook eval` scores it on its own."
+        )
+        scoring = replace(material.scoring, tokenizer=material.tokenizer.name)
+        return replace(model, material=replace(material, scoring=scoring)), windows
+
+    def _vocabulary(self, do: Runner, windows: Windows, model: Evaluation) -> Record:
         """A model without tokenizer files, or with --tokenizer, is taken to have the reference's vocabulary."""
         own = None if model.material.scoring.tokenizer else model.model.tokenizer
         return do(vocabulary(tokenizer=own)) if own else windows.vocabulary
 
     def _refusal(self, do: Runner, windows: Windows, model: Evaluation) -> str | None:
-        ours, theirs = self._words(do, windows, model), windows.vocabulary
+        ours, theirs = self._vocabulary(do, windows, model), windows.vocabulary
         if ours.facts["digest"] == theirs.facts["digest"]:
             return None
         differing = do(match_vocabularies(reference=theirs.output, other=ours.output)).facts["differing"]
@@ -160,7 +179,7 @@ class Comparison:
             "reference": self.reference.model,
             "model": model.model,
             "dtype": model.dtype,
-            "shared": min(windows.vocabulary.facts["size"], self._words(do, windows, model).facts["size"]),
+            "shared": min(windows.vocabulary.facts["size"], self._vocabulary(do, windows, model).facts["size"]),
             "trim": windows.trim,
             "placement": model.placement,
         }
@@ -202,12 +221,14 @@ def compare_request(
 
     def jobs(inputs: Inputs) -> Iterator[Job]:
         source = inputs.source(data)
-        output.check(source, options[Scoring])
+        output.check(inputs, source, options[Scoring])
         # Names are for the models; with one more than those, the first is the reference's.
         own_name, others = (names[:1], names[1:]) if len(names) == len(models) + 1 else ((), names)
         (first,) = named_models(inputs, [reference], own_name, loading)
         base = Evaluation.of(first, material_for(inputs, first, source, options[Scoring], options[Reading]), loading)
         rest = [compared(model, base, loading) for model in named_models(inputs, models, others, loading)]
+        if any(one.model.name == first.name and one.model.digest != first.digest for one in rest):
+            raise InputError(f"The reference is called {first.name} too. Give --name another name.")
         comparison = Comparison(base, rest, options[Limits], hand_out=out is not None)
         yield comparison.reference_job()
         yield from map(comparison.job, rest)

@@ -1,7 +1,6 @@
 """The life of a run: resolve the inputs, answer from the cache if that is possible, else run a flow, and record it."""
 
 import contextlib
-import errno
 import logging
 import os
 import platform
@@ -10,14 +9,16 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lossbook.catalog.publishing import publish
 from lossbook.catalog.results import Result, results_of
+from lossbook.flows.failures import explained, is_full_disk
 from lossbook.flows.inputs import Inputs
 from lossbook.flows.options import Running
 from lossbook.flows.planning import PlannedStep, plan
 from lossbook.flows.runner import Job, MissingError, Runner
 from lossbook.store import journal
 from lossbook.store.cache import Cache
-from lossbook.store.errors import InputError, LossbookError
+from lossbook.store.errors import LossbookError
 from lossbook.store.folder import Store
 from lossbook.store.records import Record
 from lossbook.store.runs import Entry, RunFile, new_run_id, write_run
@@ -39,16 +40,16 @@ class Outcome:
     plan: list[PlannedStep] | None = None  # of a dry run
     notes: list[str] = field(default_factory=list)
     failures: list[LossbookError] = field(default_factory=list)
-    breaches: dict[str, list[str]] = field(default_factory=dict)  # the limits that were passed, by slot
+    breaches: dict[str, list[str]] = field(default_factory=dict)  # the limits that were exceeded, by slot
 
     @property
-    def limits_passed(self) -> list[str]:
+    def limits_exceeded(self) -> list[str]:
         return [text for texts in self.breaches.values() for text in texts]
 
     @property
     def problems(self) -> list[str]:
         """Either kind fails the flow, so that Prefect's automations can act on it."""
-        return [*map(str, self.failures), *self.limits_passed]
+        return [*map(str, self.failures), *self.limits_exceeded]
 
     def of_kind(self, kind: str) -> list[Result]:
         return [result for result in self.results if result.entry.kind == kind]
@@ -87,7 +88,10 @@ def shown_parameters(options: dict[str, Any], **named: Any) -> dict[str, Any]:
     def shown(value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [shown(item) for item in value]
-        return os.fspath(value) if isinstance(value, os.PathLike) else getattr(value, "name", value)
+        if isinstance(value, int | float):
+            return value
+        text = os.fspath(value) if isinstance(value, os.PathLike) else getattr(value, "name", value)
+        return str(text).encode(errors="replace").decode()  # a file's name need not be UTF-8
 
     return {name: shown(value) for name, value in (named | options).items() if value}
 
@@ -158,14 +162,16 @@ class Run:
             failures=failures,
         )
 
-    def abandon(self, error: BaseException) -> None:
+    def abandon(self, failure: LossbookError | None) -> None:
+        """Record a run that failed as a whole, or was stopped."""
         if self._written or self.request.running.dry_run or not self.store.exists:
             return
-        if isinstance(error, Exception):
-            self._failures.setdefault(str(error), LossbookError(str(error)))
-        with contextlib.suppress(OSError):
+        if failure:
+            self._failures.setdefault(str(failure), failure)
+        with contextlib.suppress(Exception):  # the first fault is the one to tell of
             self.store.create()
-            self._write("failed" if isinstance(error, Exception) else "stopped")
+            if self._write("failed" if failure else "stopped").entries:
+                publish(self.store)
 
     def _notes(self) -> list[str]:
         return list(dict.fromkeys([*self.inputs.notes, *self.runner.notes]))
@@ -198,6 +204,7 @@ def execute(request: Request, *, in_this_flow: bool = False) -> Outcome:
     run = Run(request)
     try:
         run.jobs = list(request.jobs(run.inputs))
+        run.inputs.check_outputs()
         if request.running.dry_run:
             return run.dry_run()
         run.store.create()
@@ -214,35 +221,12 @@ def execute(request: Request, *, in_this_flow: bool = False) -> Outcome:
         from lossbook.flows.launching import launch
 
         return launch(run, miss)
-    except BaseException as error:
-        run.abandon(error)
-        if isinstance(error, OSError) or is_full_disk(error):
-            raise explained(error, run.store, request.command) from error
+    except Exception as error:
+        failure = explained(error, run.store, request.command)
+        run.abandon(failure)
+        raise failure from failure.__cause__
+    except BaseException:
+        run.abandon(None)
         raise
     finally:
         loaded.free_models()
-
-
-def is_full_disk(error: BaseException) -> bool:
-    # DuckDB and safetensors pass on the system's words, but not its number.
-    code = getattr(error, "errno", None)
-    return code in (errno.ENOSPC, errno.EDQUOT) or (
-        not isinstance(error, LossbookError) and "No space left on device" in str(error)
-    )
-
-
-def explained(error: BaseException, store: Store, label: str) -> LossbookError:
-    """Any failure as one message. The original stays as its cause, and in the task's log in Prefect."""
-    if isinstance(error, LossbookError):
-        return error
-    if is_full_disk(error):
-        failure = LossbookError(
-            f"The disk is full. The store {store.root} is whole, and keeps every finished step. "
-            "Free some space (see `lossbook gc --help`), then run again."
-        )
-    elif isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
-        failure = InputError(f"Cannot use {error.filename}: {error.strerror}. Mend its permissions, or give --store.")
-    else:
-        failure = LossbookError(f"{label}: {type(error).__name__}: {error} (LOSSBOOK_DEBUG=1 shows the traceback.)")
-    failure.__cause__ = error
-    return failure

@@ -44,10 +44,12 @@ def filter_request(model: Spec, data: Spec, out: Spec, counts: dict[str, Any], *
 
     def jobs(inputs: Inputs) -> Iterator[Job]:
         source = inputs.source(data)
-        check_target(inputs.path(out), (".jsonl", ".json", ".parquet", ".csv", ".tsv"), inputs=source.files)
+        check_target(inputs.output(out), (".jsonl", ".json", ".parquet", ".csv", ".tsv"), inputs=source.files)
         (files,) = named_models(inputs, [model], (), loading)
         materials.append(material := material_for(inputs, files, source, options[Scoring], options[Reading]))
-        if material.protocol.reads == "stream" or source.holds_tokens:
+        if source.holds_tokens:
+            raise InputError(f"{source.name} holds tokens, and filtering writes rows of text. Give the text itself.")
+        if material.protocol.reads == "stream":
             raise InputError("Filtering needs text scored by document. Use --protocol documents, rolling or responses.")
         yield Evaluation.of(files, material, loading).job()
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from lossbook.store.artifacts import Artifact
 from lossbook.store.errors import InputError, LossbookError
+from lossbook.store.exporting import check_target
 from lossbook.store.folder import DEFAULT_NAME, Store
 from lossbook.store.hashing import noting_files
 from lossbook.store.keys import digest_of
@@ -16,6 +17,8 @@ from lossbook.tasks.models.locate import ModelFiles, TokenizerFiles, locate_mode
 from lossbook.tasks.sources.locate import Source, locate_source
 from lossbook.tasks.sources.paths import absolute
 from lossbook.tasks.sources.splits import Purpose
+
+WEIGHTS = ("*model*.safetensors", "pytorch_model*.bin")  # a tokenizer's folder often holds a model too
 
 Spec = str | os.PathLike[str]
 T = TypeVar("T", ModelFiles, TokenizerFiles, Source)
@@ -26,12 +29,13 @@ class Inputs:
         self.store, self.base, self._trust = store, base, trust_remote_code
         self._project = store.root.parent if store.root.name == DEFAULT_NAME else base
         self._found: dict[tuple[object, ...], Any] = {}
+        self._outputs: list[Path] = []
         self.notes: list[str] = []
 
     def model(self, spec: Spec | ModelFiles, *, allow_pickle: bool = False) -> ModelFiles:
         if isinstance(spec, ModelFiles):
             return spec
-        text = os.fspath(spec)
+        text = _text_of(spec)
         model = self._once(
             ("model", text, allow_pickle),
             lambda: locate_model(text, base=self.base, trust_remote_code=self._trust, allow_pickle=allow_pickle),
@@ -43,7 +47,7 @@ class Inputs:
     def tokenizer(self, spec: Spec | TokenizerFiles) -> TokenizerFiles:
         if isinstance(spec, TokenizerFiles):
             return spec
-        text = os.fspath(spec)
+        text = _text_of(spec)
         return self._once(
             ("tokenizer", text), lambda: locate_tokenizer(text, base=self.base, trust_remote_code=self._trust)
         )
@@ -57,16 +61,29 @@ class Inputs:
     def source(self, spec: Spec | Source, purpose: Purpose = "score") -> Source:
         if isinstance(spec, Source):
             return spec
-        text = os.fspath(spec)
+        text = _text_of(spec)
         return self._once(("source", text, purpose), lambda: locate_source(text, base=self.base, purpose=purpose))
 
     def path(self, spec: Spec) -> Path:
         return absolute(os.fspath(spec), self.base)
 
+    def output(self, spec: Spec) -> Path:
+        """A path that the run will write, for `check_outputs`."""
+        self._outputs.append(self.path(spec))
+        return self._outputs[-1]
+
+    def check_outputs(self) -> None:
+        """Once all inputs are known: no output may replace a file of a model or tokenizer."""
+        models = [one for one in self._found.values() if isinstance(one, ModelFiles | TokenizerFiles)]
+        files = [file.path for model in models for file in model.hashed]
+        files += [path for model in models for pattern in WEIGHTS for path in model.folder.glob(pattern)]
+        for target in self._outputs:
+            check_target(target, inputs=tuple(files))
+
     def name_of(self, path: Path) -> str:
         """A path within the project, so that a name does not depend on the folder that a command is typed in."""
         root = next((root for root in (self._project, self.base) if path.is_relative_to(root) and path != root), None)
-        return path.relative_to(root).as_posix() if root else str(path)
+        return (path.relative_to(root) if root else path).as_posix().encode(errors="replace").decode()
 
     def _once(self, key: tuple[object, ...], locate: Callable[[], T]) -> T:
         if key not in self._found:
@@ -84,6 +101,12 @@ class Inputs:
             raise self._found[key]
         result: T = self._found[key]
         return result
+
+
+def _text_of(spec: Spec) -> str:
+    if not isinstance(spec, str | os.PathLike):
+        raise InputError(f"A {type(spec).__name__} cannot be used here. Save it, and give its path.")
+    return os.fspath(spec)
 
 
 def name_entry(artifact: Artifact, name: str) -> Entry:

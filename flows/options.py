@@ -91,11 +91,19 @@ class Options:
         for name in given:
             if name not in known:
                 raise InputError(f"There is no option {name!r} here. {suggestion(name, known)}")
-        self._given = given
+        self._given = {name: _as_on_the_command_line(value) for name, value in given.items()}
 
     def __getitem__(self, group: type[T]) -> T:
         names = (field.name for field in fields(group))  # type: ignore[arg-type]
         return group(**{name: self._given[name] for name in names if self._given.get(name) is not None})
+
+
+def _as_on_the_command_line(value: Any) -> Any:
+    """Python callers have torch devices and dtypes, and numpy numbers."""
+    package = type(value).__module__
+    if package == "torch" and type(value).__name__ in ("device", "dtype"):
+        return str(value).removeprefix("torch.")
+    return value.item() if package == "numpy" and getattr(value, "shape", None) == () else value
 
 
 def check_choice(name: str, value: str | None, known: Iterable[str]) -> None:

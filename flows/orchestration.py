@@ -8,6 +8,7 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any
 
@@ -55,8 +56,12 @@ class Batch:
             return self.cache.perform(self.calls) if self.calls else 0
 
 
+def _result(state: Any, *, raise_on_failure: bool = True) -> Any:
+    return state.result(raise_on_failure=raise_on_failure, _sync=True)
+
+
 def _may_pass(task: Any, task_run: Any, state: State[Any]) -> bool:
-    return isinstance(state.result(raise_on_failure=False), PassingError | ConnectionError | TimeoutError)
+    return isinstance(_result(state, raise_on_failure=False), PassingError | ConnectionError | TimeoutError)
 
 
 @task(
@@ -105,7 +110,7 @@ class TaskRunner(Runner):
         digests = (item.digest for items in calls[0].inputs.values() for item in items)
         upstream = {id(state): state for digest in digests if (state := self._makers.get(digest))}
         state = self._task(calls)(batch, return_state=True, wait_for=list(upstream.values()))
-        state.result()  # raises what the step raised
+        _result(state)  # raises what the step raised
         self._last = state
 
     def _task(self, calls: list[Call]) -> Task[..., Any]:
@@ -123,15 +128,16 @@ def work_as_tasks(run: Run) -> Outcome:
         run.flow_run_id = str(context.flow_run.id)
         run.schedule = str(deployment.name).rsplit("@", 1)[0] if context.flow_run.deployment_id else None
     cluster = Cluster(run.store, running.dask, running.workers) if running.dask or running.workers else None
-    with run.store.lock(alive_lock(run.cache.run_id)), cluster or contextlib.nullcontext():
-        run.work(TaskRunner(run.cache, cluster, quiet=running.quiet))
 
     @task(task_run_name="publish", cache_policy=NO_CACHE, persist_result=False)
     def publish() -> Callable[[], Outcome]:
         outcome = run.publish()
         return lambda: outcome  # Prefect would walk through every record of the outcome itself
 
-    outcome = publish()()
+    with run.store.lock(alive_lock(run.cache.run_id)):
+        with cluster or contextlib.nullcontext():
+            run.work(TaskRunner(run.cache, cluster, quiet=running.quiet))
+        outcome = publish()()
     _post_tables(outcome)
     return outcome
 
@@ -145,10 +151,12 @@ def work_as_flow(run: Run) -> Outcome:
         with _quiet_console():
             state = named(run.request.parameters, return_state=True)
             if not outcomes:
-                state.result()
-            # The command may end the process at once, and these are sent in the background.
-            APILogWorker.drain_all(timeout=DRAIN_SECONDS)
-            EventsWorker.drain_all(timeout=DRAIN_SECONDS)
+                _result(state)
+            # Logs and task runs are sent in the background, and the command may end the process at once. Under a
+            # running event loop, as in Jupyter, Prefect would only return coroutines; so wait in another thread.
+            with ThreadPoolExecutor(1) as pool:
+                for worker in (APILogWorker, EventsWorker):
+                    pool.submit(worker.drain_all, timeout=DRAIN_SECONDS).result()
     finally:
         _this_run.reset(token)
     return outcomes[0]

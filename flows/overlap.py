@@ -89,11 +89,11 @@ def checked_overlap(
 
 
 def _tokens(
-    do: Runner, source: Source, tokenizer: TokenizerFiles, reading: Reading, words: Record, needed: int | None
+    do: Runner, source: Source, tokenizer: TokenizerFiles, reading: Reading, vocab: Record, needed: int | None
 ) -> Tokenized:
     """As scoring would tokenize the source, so that the two share the work."""
     if source.holds_tokens:
-        return token_file_head(do, source, words, needed)
+        return token_file_head(do, source, vocab, needed)
     if do(first_row(source=source, reading=reading)).facts["exchanges"]:
         limit = needed and needed // TOKENS_IN_EXCHANGE
         found = document_tokens(do, source, tokenizer, reading, exchanges=True, limit=limit)
@@ -101,7 +101,7 @@ def _tokens(
     return stream_tokens(
         do,
         source.name,
-        lambda chunks: read_stream(source=source, reading=reading, cut=words.facts["cuttable"], chunks=chunks),
+        lambda chunks: read_stream(source=source, reading=reading, cut=vocab.facts["cuttable"], chunks=chunks),
         tokenizer,
         needed=needed,
     )

@@ -1,13 +1,9 @@
-"""`register`, which adds to the lineage what lossbook cannot see for itself, and `lineage`, which reads it."""
+"""`register`: the lineage across a quantizer or trainer, which lossbook cannot see for itself."""
 
-import contextlib
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 from typing import Any
 
-from lossbook.catalog.lineage import Lineage, lineage_of
 from lossbook.catalog.lookups import calibration_named
 from lossbook.catalog.results import current_bodies
 from lossbook.flows.execution import Request
@@ -15,8 +11,7 @@ from lossbook.flows.inputs import Inputs, Spec, model_entries, name_entry
 from lossbook.flows.options import Options, Running
 from lossbook.flows.runner import Job, Runner
 from lossbook.store.artifacts import Artifact, Stored
-from lossbook.store.errors import InputError, LossbookError
-from lossbook.store.folder import Store
+from lossbook.store.errors import InputError
 from lossbook.store.hashing import file_digest
 from lossbook.store.keys import digest_of
 from lossbook.store.runs import Entry
@@ -24,7 +19,7 @@ from lossbook.tasks.models.locate import ModelFiles
 
 
 def register_request(
-    model: Spec,
+    model: Spec | ModelFiles,
     *,
     base: Spec | None = None,
     calibration: Spec | None = None,
@@ -59,6 +54,8 @@ def registration(
     if base:
         if base.digest == model.digest:
             raise InputError(f"{model.name} has the same bytes as its base, {base.name}. Give --base another model.")
+        if _last_registration(do, base).get("base_digest") == model.digest:
+            raise InputError(f"{base.name} is registered as made from {model.name}, so it cannot also be its base.")
         body |= {"base": base.name, "base_digest": base.digest}
         entries += model_entries(base)
     if calibration is not None:
@@ -101,16 +98,3 @@ def _calibration(do: Runner, inputs: Inputs, spec: Spec) -> tuple[str, str]:
         raise InputError(f"{spec} is neither a file nor a calibration set of this store. See the view `calibrations`.")
     inputs.notes.append(f"{spec} was not built in this store, so only its digest is known, and no overlap is checked.")
     return digest, inputs.name_of(path)
-
-
-def lineage_for(reference: str, folder: Path | None) -> Lineage:
-    """A path is looked up by its bytes, so it is found whatever it was called when it was used."""
-    inputs = Inputs(Store.find(folder).require(), Path.cwd(), trust_remote_code=False)
-    path, digests = inputs.path(reference), []
-    if path.is_file():
-        digests.append(file_digest(path))
-    for locate in (partial(inputs.model, allow_pickle=True), inputs.source) if path.exists() else ():
-        with contextlib.suppress(LossbookError):
-            digests.append(locate(path).digest)
-            break
-    return lineage_of(inputs.store, reference, digests)

@@ -15,6 +15,7 @@ from lossbook.store.exporting import check_target
 from lossbook.store.keys import digest_of
 from lossbook.store.records import Record
 from lossbook.store.runs import Entry
+from lossbook.tasks import loaded
 from lossbook.tasks.models.locate import ModelFiles
 from lossbook.tasks.placement import Placement, resolve_dtype
 from lossbook.tasks.sources.locate import Source
@@ -35,7 +36,7 @@ class Evaluation:
 
     @classmethod
     def of(cls, model: ModelFiles, material: Material, loading: Loading) -> "Evaluation":
-        if model.location == "memory":  # it runs as it is
+        if model.digest in loaded.lent:  # it runs as it is
             if material.scoring.dtype not in (None, model.checkpoint_dtype):
                 raise InputError(f"{model.name} is in memory in {model.checkpoint_dtype}. Convert it, or drop dtype.")
             dtype = str(model.checkpoint_dtype)
@@ -149,9 +150,9 @@ class ScoreFile:
             raise InputError("--unit is for the file that --out writes. Add --out, or drop --unit.")
         return cls(None if out is None else Path(out).expanduser().absolute(), unit)
 
-    def check(self, source: Source, scoring: Scoring) -> None:
+    def check(self, inputs: Inputs, source: Source, scoring: Scoring) -> None:
         if self.target:
-            check_target(self.target, (".parquet", ".safetensors"), inputs=source.files)
+            check_target(inputs.output(self.target), (".parquet", ".safetensors"), inputs=source.files)
             if scoring.sums_only and self.target.suffix.lower() == ".safetensors":
                 raise InputError("--sums-only keeps no per-token values for a matrix. Write .parquet, or drop it.")
 
@@ -160,7 +161,8 @@ class ScoreFile:
             from lossbook.tasks.score_files import write_scores
 
             scores = [(result.row, outcome.record(result)) for result in outcome.of_kind("score")]
-            write_scores(outcome.store, scores, self.target, self.unit)
+            kl = {one.row["score_id"]: outcome.record(one).pieces[0] for one in outcome.of_kind("comparison")}
+            write_scores(outcome.store, scores, kl, self.target, self.unit)
 
 
 def material_for(inputs: Inputs, model: ModelFiles, source: Source, scoring: Scoring, reading: Reading) -> Material:
@@ -197,7 +199,7 @@ def eval_request(
 
     def jobs(inputs: Inputs) -> Iterator[Job]:
         source = inputs.source(data)
-        output.check(source, scoring)
+        output.check(inputs, source, scoring)
         for model in named_models(inputs, models, names, loading):
             material = material_for(inputs, model, source, scoring, reading)
             yield Evaluation.of(model, material, loading).job(hand_out=out is not None)

@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from lossbook.store.errors import InputError, LossbookError
+from lossbook.store.exporting import replacing
 from lossbook.store.home import user_folder
 
 IDLE_SECONDS = 600
@@ -39,6 +40,10 @@ class Server:
     @property
     def url(self) -> str:
         return f"http://127.0.0.1:{self.port}"
+
+    def announce(self) -> None:
+        with replacing(folder() / "server.json") as temporary:
+            temporary.write_text(json.dumps(vars(self)))
 
 
 def folder() -> Path:
@@ -235,7 +240,7 @@ def _start() -> Server:
             start_new_session=True,  # so that Ctrl-C in one terminal does not stop the server of all
         )
         server = Server(process.pid, listener.getsockname()[1], idle_seconds)
-        (folder() / "server.json").write_text(json.dumps(vars(server)))
+        server.announce()
     threading.Thread(target=process.wait, daemon=True).start()  # a long-lived client must not keep a zombie
     return server
 

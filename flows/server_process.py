@@ -61,7 +61,9 @@ def end() -> None:
 
 def main(descriptor: int, idle_seconds: float) -> None:
     listener = socket.socket(fileno=descriptor)
-    os.environ.update(settings(listener.getsockname()[1]))
+    port = listener.getsockname()[1]
+    server.Server(os.getpid(), port, idle_seconds).announce()  # in case its starter was killed before it could
+    os.environ.update(settings(port))
     threading.Thread(target=stop_when_idle, args=(idle_seconds,), daemon=True).start()
 
     gc.disable()  # importing the server makes millions of objects and no garbage

@@ -58,7 +58,7 @@ def tokenize_request(data: Spec, tokenizer: Spec | TokenizerFiles, out: Spec, **
     wanted, reading = options[Tokenizing], options[Reading]
 
     def jobs(inputs: Inputs) -> Iterator[Job]:
-        source, target = inputs.source(data), inputs.path(out)
+        source, target = inputs.source(data), inputs.output(out)
         check_target(target, SUFFIXES if wanted.form == "text" else SUFFIXES[1:], inputs=source.files)
         if source.holds_tokens:
             raise InputError(f"{source.name} holds tokens already. Turn it into text first with `lossbook decode`.")
@@ -79,7 +79,7 @@ def decode_request(
     check_choice("token-dtype", token_dtype, ["uint16", "uint32"])
 
     def jobs(inputs: Inputs) -> Iterator[Job]:
-        source, target = inputs.source(file), inputs.path(out)
+        source, target = inputs.source(file), inputs.output(out)
         check_target(target, inputs=source.files)
         if not source.holds_tokens:
             raise InputError(f"{source.name} is not a token file. Give a .bin, or input_ids in parquet or safetensors.")
@@ -135,12 +135,12 @@ def _file_job(
 def _token_file(
     do: Runner, source: Source, tokenizer: TokenizerFiles, wanted: Tokenizing, reading: Reading, suffix: str
 ) -> Record:
-    words = do(vocabulary(tokenizer=tokenizer))
-    facts, length = words.facts, wanted.length or (None if wanted.form == "text" else EXAMPLE_LENGTH)
+    vocab = do(vocabulary(tokenizer=tokenizer))
+    facts, length = vocab.facts, wanted.length or (None if wanted.form == "text" else EXAMPLE_LENGTH)
     narrowest = "uint16" if facts["size"] <= 1 << 16 else "uint32"
     if wanted.token_dtype == "uint16" != narrowest:
         raise InputError(f"{tokenizer.name} has {facts['size']:,} ids, and uint16 ends at 65,535. Drop --token-dtype.")
-    tokens = _tokens(do, source, tokenizer, wanted, reading, words)
+    tokens = _tokens(do, source, tokenizer, wanted, reading, vocab)
     many = tokens.documents is not None and tokens.documents.count > 1
     separated = wanted.form == "text" and many and (suffix != ".parquet" or length is not None)
     if separated and facts["eos"] is None:
@@ -149,7 +149,7 @@ def _token_file(
     if wanted.form == "responses":
         scoring = Scoring(protocol="responses", length=length, bos=wanted.bos, eos=wanted.eos)
         material = Material(source=source, tokenizer=tokenizer, scoring=scoring, reading=reading)
-        windowing = material.windowing(do, words, tokens)
+        windowing = material.windowing(do, vocab, tokens)
     return do(
         write_token_file(
             tokens=tokens.chunks,
@@ -167,7 +167,7 @@ def _token_file(
 
 
 def _tokens(
-    do: Runner, source: Source, tokenizer: TokenizerFiles, wanted: Tokenizing, reading: Reading, words: Record
+    do: Runner, source: Source, tokenizer: TokenizerFiles, wanted: Tokenizing, reading: Reading, vocab: Record
 ) -> Tokenized:
     plain = wanted.plain_specials
     if wanted.form == "text" and [format_of(file) for file in source.files] == ["text"]:
@@ -175,7 +175,7 @@ def _tokens(
         return stream_tokens(
             do,
             source.name,
-            lambda chunks: read_stream(source=source, reading=reading, cut=words.facts["cuttable"], chunks=chunks),
+            lambda chunks: read_stream(source=source, reading=reading, cut=vocab.facts["cuttable"], chunks=chunks),
             tokenizer,
             plain_specials=plain,
         )

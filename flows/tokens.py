@@ -103,21 +103,21 @@ def head_tokens(
 def token_file_tokens(
     do: Runner,
     source: Source,
-    words: Record,
+    vocab: Record,
     *,
     token_dtype: str | None = None,
     limit: int | None = None,
     needed: int | None = None,
 ) -> Record:
-    """The rows of a token file or calibration set, once it is known to suit the vocabulary in `words`."""
+    """The rows of a token file or calibration set, once it is known to suit the vocabulary in `vocab`."""
     file = token_file(source)
     # A bare .bin has no room to say how it was written, but the store knows those that came from it.
     known = facts_of(do.cache.store, file.digest) if file.path.suffix.lower() == ".bin" else {}
     return do(
         read_token_file(
             file=file,
-            vocabulary=words.facts["digest"],
-            size=words.facts["size"],
+            vocabulary=vocab.facts["digest"],
+            size=vocab.facts["size"],
             written_for=known.get("vocabulary"),
             token_dtype=token_dtype or known.get("token_dtype"),
             limit=limit,

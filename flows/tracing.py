@@ -37,17 +37,17 @@ def trace_request(model: Spec | ModelFiles | None, data: Spec, *, index: int = 0
         dtype = Evaluation.of(files, material, loading).dtype if files else None
 
         def work(do: Runner) -> list[Entry]:
-            words = do(vocabulary(tokenizer=material.tokenizer))
-            tokens = material.tokens(do, words)
+            vocab = do(vocabulary(tokenizer=material.tokenizer))
+            tokens = material.tokens(do, vocab)
             record = do(
                 trace(
                     tokens=tokens.chunks,
-                    vocabulary=words.output,
-                    windowing=material.windowing(do, words, tokens),
+                    vocabulary=vocab.output,
+                    windowing=material.windowing(do, vocab, tokens),
                     index=index,
                     model=files,
                     dtype=dtype,
-                    trim=words.facts["size"] if scoring.trim_vocab else None,
+                    trim=vocab.facts["size"] if scoring.trim_vocab else None,
                     placement=loading.placement,
                 )
             )
@@ -66,11 +66,11 @@ def trace_request(model: Spec | ModelFiles | None, data: Spec, *, index: int = 0
 
 
 def trace_of(outcome: Outcome) -> dict[str, Any]:
-    from lossbook.tasks.tables import read_rows
+    from lossbook.tasks.tables import table_rows
 
     (entry,) = outcome.entries
     record = outcome.records[str(entry.record_id)]
-    positions = list(read_rows(outcome.store, record.output))
+    positions = list(table_rows(outcome.store, record.output))
     scored, (loss, own) = sum(row["counts"] for row in positions), map(record.facts.get, ("loss", "model_loss"))
     return entry.body | {
         "shapes": record.facts["shapes"],

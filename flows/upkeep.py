@@ -1,6 +1,5 @@
 """Looking after a store: `verify`, `gc`, `merge` and `forget`."""
 
-import re
 from pathlib import Path
 
 from lossbook.catalog.lookups import score_named
@@ -8,6 +7,7 @@ from lossbook.catalog.publishing import publish
 from lossbook.flows.execution import Request
 from lossbook.flows.inputs import Inputs
 from lossbook.flows.options import Running
+from lossbook.flows.quantities import parse_duration, parse_size
 from lossbook.flows.runner import Job
 from lossbook.store import collecting, merging, verifying
 from lossbook.store.artifacts import Stored
@@ -19,21 +19,6 @@ from lossbook.store.runs import Entry, all_runs
 # Small, and either read by the views or a model's work.
 ALWAYS_KEPT = ("score", "comparison", "loss_sums", "calibration_rows", "overlap")
 PER_TOKEN = ("losses", "token_nll", "divergences", "token_kl")
-SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
-
-
-def parse_duration(text: str, name: str) -> float:
-    found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([smhdw])\s*|0", text, re.IGNORECASE)
-    if not found:
-        raise InputError(f"{name} is {text!r}. Give a number with s, m, h, d or w, as in 30d.")
-    return float(found[1]) * SECONDS[found[2].lower()] if found[1] else 0.0
-
-
-def parse_size(text: str) -> int:
-    found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", text.lower())
-    if not found:
-        raise InputError(f"--max-size is {text!r}. Give a size, as in 500MB or 20GiB.")
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
 
 
 def verify(store: Store) -> verifying.Verdict:

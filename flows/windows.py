@@ -92,12 +92,14 @@ class Material:
             raise InputError(
                 f"--detokenize works on plain text, which is not what is read from {source.name}. Drop it."
             )
-        if name == "rows" and not in_rows:
-            raise InputError(f"The protocol rows is for calibration sets, and {source.name} is none. Use documents.")
         if protocol.reads != "stream" and source.holds_tokens and not in_rows:
             raise InputError(
                 f"{source.name} is one stream of ids, with no documents. Use --protocol blocks or strided."
             )
+        if name == "rows" and not in_rows:
+            raise InputError(f"The protocol rows is for calibration sets, and {source.name} is none. Use documents.")
+        if name == "llamacpp" and length < 3:
+            raise InputError("llamacpp scores the second half of a window, which needs a --length of at least 3.")
         resolved = replace(scoring, protocol=name, length=length, stride=stride)
         return cls(source=source, tokenizer=tokenizer, scoring=resolved, reading=reading)
 
@@ -128,18 +130,18 @@ class Material:
         return [vocabulary.name, *middle, cut_windows.name]
 
     def windows(self, do: Runner) -> Windows:
-        words = do(vocabulary(tokenizer=self.tokenizer))
-        tokens = self.tokens(do, words)
-        windowing = self.windowing(do, words, tokens)
+        vocab = do(vocabulary(tokenizer=self.tokenizer))
+        tokens = self.tokens(do, vocab)
+        windowing = self.windowing(do, vocab, tokens)
         record = do(cut_windows(tokens=tokens.chunks, windowing=windowing, shard_tokens=self.scoring.shard_tokens))
         self._review(do, record.facts, tokens.count + len(windowing.prefix) + len(windowing.suffix))
         documents = None if self.protocol.reads == "stream" else tokens.documents
-        return Windows(record, words, documents, words.facts["size"] if self.scoring.trim_vocab else None)
+        return Windows(record, vocab, documents, vocab.facts["size"] if self.scoring.trim_vocab else None)
 
-    def tokens(self, do: Runner, words: Record) -> Tokenized:
+    def tokens(self, do: Runner, vocab: Record) -> Tokenized:
         source, scoring, protocol = self.source, self.scoring, self.protocol
         if source.holds_tokens:
-            return self._from_token_file(do, words)
+            return self._from_token_file(do, vocab)
         plain = scoring.plain_specials or protocol.plain_specials
         if protocol.reads == "stream":
             return stream_tokens(
@@ -148,7 +150,7 @@ class Material:
                 lambda chunks: read_stream(
                     source=source,
                     reading=self.reading,
-                    cut=words.facts["cuttable"],
+                    cut=vocab.facts["cuttable"],
                     chunks=chunks,
                     detokenize=scoring.detokenize,
                     drop_final_newline=protocol.drop_final_newline,
@@ -168,8 +170,8 @@ class Material:
             detokenize=scoring.detokenize,
         )
 
-    def windowing(self, do: Runner, words: Record, tokens: Tokenized) -> Windowing:
-        scoring, facts, name = self.scoring, words.facts, self.tokenizer.name
+    def windowing(self, do: Runner, vocab: Record, tokens: Tokenized) -> Windowing:
+        scoring, facts, name = self.scoring, vocab.facts, self.tokenizer.name
         bos = facts["eos"] if facts["bos"] is None else facts["bos"]
         if scoring.bos or scoring.protocol == "rolling":
             if bos is None:
@@ -201,10 +203,10 @@ class Material:
             return None
         return (limit - 1) * (self.scoring.stride or length) + length
 
-    def _from_token_file(self, do: Runner, words: Record) -> Tokenized:
+    def _from_token_file(self, do: Runner, vocab: Record) -> Tokenized:
         limit = None if self.protocol.reads == "stream" else self.scoring.limit
         record = token_file_tokens(
-            do, self.source, words, token_dtype=self.scoring.token_dtype, limit=limit, needed=self._needed
+            do, self.source, vocab, token_dtype=self.scoring.token_dtype, limit=limit, needed=self._needed
         )
         if self.protocol.reads == "exchanges" and not record.facts["labelled"]:
             raise InputError(f"{self.source.name} has no labels, so nothing marks the responses. Drop --protocol.")

@@ -40,7 +40,9 @@ class Cache:
             return None
         if self.force:
             return "--force was given"
-        if self._newest(call):
+        if newest := self._newest(call):
+            if any(map(self.store.was_collected, newest.made)):
+                return "gc took its output, which is needed now"
             return "a file of its output is missing or cut short"
         changes = ", ".join(
             f"{name} {earlier.libraries.get(name, 'absent')} is now {version}"

@@ -64,6 +64,7 @@ def collect(
         for file in taken:
             store.mark(file, "collected").touch()
             (store.root / file).unlink(missing_ok=True)
+            store.mark(file, "collected").touch()  # a flow that made it again just now has cleared the mark
     return Collection(list(taken.values()), sum(leftovers.values()), kept)
 
 

@@ -141,7 +141,8 @@ class Store:
         size = temporary.stat().st_size
         temporary.chmod(temporary.stat().st_mode & 0o444)
         self.install(temporary, file)
-        self.mark(file, "lost").unlink(missing_ok=True)
+        for fate in ("collected", "lost"):
+            self.mark(file, fate).unlink(missing_ok=True)
         return Stored(kind=kind, digest=digest or bytes_digest, file=file, size=size, count=count)
 
     def has(self, artifact: Stored) -> bool:

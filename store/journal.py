@@ -23,7 +23,8 @@ def now() -> str:
 
 def append(store: Store, folder: str, body: dict[str, Any]) -> str:
     """Add a file to `folder`, and return its name within the store."""
-    content = json.dumps(body, separators=(",", ":"), allow_nan=False).encode()
+    # A file name that is not UTF-8 reaches us as half surrogates, which DuckDB would refuse for good.
+    content = json.dumps(body, separators=(",", ":"), allow_nan=False, ensure_ascii=False).encode(errors="replace")
     name = f"{folder}/{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{blake3(content).hexdigest()[:ID_LENGTH]}.json"
     add(store, name, content)
     return name

@@ -60,3 +60,4 @@ def _mark_lost(store: Store, file: str) -> None:
     if file.startswith("objects/"):
         store.mark(file, "lost").parent.mkdir(parents=True, exist_ok=True)
         store.mark(file, "lost").touch()
+        store.mark(file, "collected").unlink(missing_ok=True)

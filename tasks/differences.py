@@ -10,7 +10,7 @@ import pyarrow as pa
 from lossbook.store.artifacts import Stored
 from lossbook.store.folder import Store
 from lossbook.tasks.summaries import unit_moments
-from lossbook.tasks.tables import numbers, read_rows, read_table, table_writer
+from lossbook.tasks.tables import numbers, read_table, table_rows, table_writer
 
 # One row for each document or window: the model's summed loss minus the reference's.
 DIFFERENCES = pa.schema([("document", pa.int64()), ("tokens", pa.int64()), ("difference", pa.float64())])
@@ -20,7 +20,7 @@ PERCENTILES = (1, 5, 10, 25, 50, 75, 90, 95, 99, 99.9, 100)
 def put_differences(store: Store, score: Stored, reference_score: Stored) -> tuple[Stored, dict[str, Any]]:
     """Pairing cancels what is hard for both models, which is why the ratio's interval is far narrower than theirs."""
     totals: Counter[str] = Counter()
-    ours, theirs = (read_rows(store, one, ["document", "tokens", "nll_sum"]) for one in (score, reference_score))
+    ours, theirs = (table_rows(store, one, ["document", "tokens", "nll_sum"]) for one in (score, reference_score))
     with table_writer(store, "comparison", DIFFERENCES) as table:
         for unit, reference in zip(ours, theirs, strict=True):
             difference = unit["nll_sum"] - reference["nll_sum"]
@@ -31,7 +31,7 @@ def put_differences(store: Store, score: Stored, reference_score: Stored) -> tup
 
 
 def divergence_facts(store: Store, divergences: Sequence[Stored]) -> dict[str, Any]:
-    """Quantiles are exact, so they hold one float32 for each token."""
+    """Quantiles are exact, which takes about 12 bytes of memory for each token."""
 
     def column(name: str) -> Any:
         return np.concatenate([numbers(read_table(store, shard, [name])[name]) for shard in divergences])

@@ -7,6 +7,7 @@ import numpy as np
 
 from lossbook.store.artifacts import Stored
 from lossbook.store.folder import Store
+from lossbook.store.hashing import require_unchanged
 from lossbook.tasks.sources.locate import Source
 from lossbook.tasks.sources.reading import Reading, Row
 from lossbook.tasks.sources.writing import write_rows
@@ -34,6 +35,9 @@ def write_within(
     low, high = np.nanpercentile(perplexity, [min_percentile or 0, 100 if max_percentile is None else max_percentile])
     low, high = max(low, min_perplexity or 0), min(high, np.inf if max_perplexity is None else max_perplexity)
     keep = (low <= perplexity) & (perplexity <= high)
+
+    for file in source.hashed:  # the rows are read again now, and must be those that were scored
+        require_unchanged(file)
 
     def is_exchange(row: Row) -> bool:
         try:

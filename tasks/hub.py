@@ -81,7 +81,7 @@ def open_repo(kind: Kind, name: str, revision: str | None) -> Iterator[Repo]:
     try:
         # With a snapshot to fall back on, a machine without a network should not sit through the waits.
         repo = asking(kind, name, lambda: _look_up(kind, name, revision), wait_for_network=last is None)
-    except (UnreachableError, OfflineError):
+    except (PassingError, OfflineError):  # a Hub that keeps failing is as good as no network
         if last is None:
             raise
         repo = replace(last, online=False)

@@ -66,11 +66,15 @@ def lent_tokenizer(tokenizer: Any) -> Iterator[TokenizerFiles]:
 
 @contextlib.contextmanager
 def _lending(digest: str, thing: Any) -> Iterator[None]:
-    loaded.lent[digest] = thing
+    if loaded.lent.setdefault(digest, thing) is not thing:
+        raise InputError(
+            "Two models in memory have the same weights and the same version, so they would share one result. "
+            "Give version= a list, with a different string for each model."
+        )
     try:
         yield
     finally:
-        loaded.lent.pop(digest, None)
+        loaded.take_back(digest)
 
 
 def _weights_digest(tensors: dict[str, Any]) -> str:

@@ -75,6 +75,13 @@ def free_models(keep: ModelFiles | None = None) -> None:
                 torch.mps.empty_cache()
 
 
+def take_back(digest: str) -> None:
+    """End a loan. The caller may change the object afterwards, so nothing that refers to it is kept."""
+    with _encoder_lock:
+        lent.pop(digest, None)
+        _encoders.pop(digest, None)
+
+
 def checkpoint_of(model: ModelFiles) -> Checkpoint | None:
     """Where the engine finds the model's files. None for a model in memory."""
     if model.digest in lent:

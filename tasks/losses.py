@@ -22,7 +22,7 @@ LOSSES = pa.schema(
         ("nll_squares", pa.float64()),
         ("nll", pa.list_(pa.float32())),
         ("entropy", pa.list_(pa.float32())),
-        ("top", pa.list_(pa.bool_())),
+        ("top_correct", pa.list_(pa.bool_())),
     ]
 )
 # One row for each scored token.
@@ -63,9 +63,9 @@ def put_losses(store: Store, windows: Sequence[Losses], *, per_token: bool) -> S
     exact = [losses.nll.astype(np.float64) for losses in windows]
     kept = slice(None) if per_token else slice(0)
     columns = {"nll_sum": [nll.sum() for nll in exact], "nll_squares": [np.square(nll).sum() for nll in exact]}
-    for name in LOSSES.names[2:]:
+    for name, attribute in {"nll": "nll", "entropy": "entropy", "top_correct": "top"}.items():
         item = LOSSES.field(name).type.value_type
-        columns[name] = list_column([getattr(losses, name)[kept] for losses in windows], item)
+        columns[name] = list_column([getattr(losses, attribute)[kept] for losses in windows], item)
     return put_table(store, "losses" if per_token else "loss_sums", LOSSES, columns, count=sum(map(len, exact)))
 
 

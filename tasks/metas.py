@@ -28,8 +28,9 @@ class MetaWriter:
             self.add(document.meta)
             yield document.text
 
-    def finish(self) -> Stored:
-        return self._table.finish()
+    def finish(self, pieces: Iterable[Stored]) -> Stored:
+        """Its digest covers the pieces, or any two corpora without other columns would be one in the lineage."""
+        return self._table.finish(covering=[piece.digest for piece in pieces])
 
 
 @contextlib.contextmanager

@@ -1,7 +1,8 @@
 """Scores as files of the user's own: a parquet table, or a safetensors matrix with a row for each document."""
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +12,24 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from lossbook.store.artifacts import Stored
 from lossbook.store.exporting import replacing
 from lossbook.store.folder import Store
 from lossbook.store.records import Record
+from lossbook.tasks.losses import DIVERGENCES
 from lossbook.tasks.tables import numbers, read_batches
 from lossbook.tasks.token_files.tensors import Tensor, write_tensors
 
 Scored = tuple[dict[str, Any], Record]  # a row of `perplexity`, and the record of its score
-IN_NATS = ("nll", "entropy", "nll_sum")
+IN_NATS = ("nll", "entropy", "nll_sum", "kl")
+ROWS_AT_ONCE = 1 << 17
 
 
-def write_scores(store: Store, scores: Sequence[Scored], target: Path, unit: str) -> None:
+def write_scores(store: Store, scores: Sequence[Scored], kl: Mapping[str, Stored], target: Path, unit: str) -> None:
     scale = 1 / math.log(2) if unit == "bits" else 1.0
     with replacing(target) as path:
         if target.suffix.lower() == ".parquet":
-            _write_table(store, scores, path, unit, scale)
+            _write_table(store, scores, kl, path, unit, scale)
         else:
             matrices = {
                 "nll" if len(scores) == 1 else row["model"]: _matrix(store, row, record, scale)
@@ -34,16 +38,25 @@ def write_scores(store: Store, scores: Sequence[Scored], target: Path, unit: str
             write_tensors(path, matrices, {"unit": unit, "score_ids": [row["score_id"] for row, _ in scores]})
 
 
-def _write_table(store: Store, scores: Sequence[Scored], path: Path, unit: str, scale: float) -> None:
-    """The rows of `token_nll`; or, for a score that keeps only sums, those of `document_nll`."""
+def _write_table(
+    store: Store, scores: Sequence[Scored], kl: Mapping[str, Stored], path: Path, unit: str, scale: float
+) -> None:
+    """The rows of `token_nll`, with `token_kl` beside them in a comparison; or with only sums, of `document_nll`."""
+
+    def batches(artifact: Stored) -> Iterator[pa.RecordBatch]:
+        with pq.ParquetFile(store.path(artifact)) as file:
+            yield from file.iter_batches(ROWS_AT_ONCE)  # of one size, so that two files go in step
 
     def tables() -> Iterator[pa.Table]:
         for row, record in scores:
-            for batch in read_batches(store, record.made[-1]):
+            beside = batches(kl[row["score_id"]]) if row["score_id"] in kl else itertools.repeat(None)
+            for batch, divergences in zip(batches(record.made[-1]), beside, strict=False):
                 columns = {name: pa.repeat(row[name], len(batch)) for name in ("score_id", "model")}
-                for name, column in zip(batch.schema.names, batch.columns, strict=True):
-                    scaled = pc.multiply(column, pa.scalar(scale, column.type)) if name in IN_NATS else column
-                    columns["top_correct" if name == "top" else name] = scaled
+                columns |= zip(batch.schema.names, batch.columns, strict=True)
+                for one in DIVERGENCES if kl else ():
+                    columns[one.name] = pa.nulls(len(batch), one.type) if divergences is None else divergences[one.name]
+                for name in columns.keys() & IN_NATS:
+                    columns[name] = pc.multiply(columns[name], pa.scalar(scale, columns[name].type))
                 yield pa.table(columns, metadata={"unit": unit})
 
     found = tables()

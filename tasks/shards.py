@@ -16,8 +16,8 @@ from lossbook.store.folder import Store
 from lossbook.tasks.boundaries import ends_here
 from lossbook.tasks.engine.windows import Window
 from lossbook.tasks.protocols import PROTOCOLS, Cut, Dropped, Windowing
-from lossbook.tasks.tables import TableWriter, list_column, list_rows, put_table, read_rows, read_table
-from lossbook.tasks.tokens import Tokens, read_stream, read_tokens
+from lossbook.tasks.tables import TableWriter, list_column, list_rows, put_table, read_table, table_rows
+from lossbook.tasks.tokens import Tokens, read_tokens, stream_of
 
 SHARD = pa.schema([("ids", pa.list_(pa.int32())), ("scored", pa.list_(pa.bool_()))])
 # One row for each window, in shard order, and one with no tokens for each document that has nothing to score.
@@ -33,7 +33,7 @@ def cuts_of(store: Store, chunks: Sequence[Stored], options: Windowing) -> Itera
     protocol = PROTOCOLS[options.protocol]
     if protocol.reads == "stream":
         for cut in itertools.islice(
-            protocol.cut(read_stream(store, chunks, options.prefix, options.suffix), options), options.limit
+            protocol.cut(stream_of(store, chunks, options.prefix, options.suffix), options), options.limit
         ):
             assert isinstance(cut, Cut)
             yield cut.tokens, [cut]
@@ -117,7 +117,7 @@ def place_of(store: Store, manifest: Stored, shards: Sequence[Stored], shard: st
     """In words, where a shard's window is."""
     before = itertools.takewhile(lambda one: one.digest != shard, shards)
     index += sum(len(read_windows(store, one)) for one in before)
-    row = next(itertools.islice((row for row in read_rows(store, manifest) if row["tokens"]), index, None))
+    row = next(itertools.islice((row for row in table_rows(store, manifest) if row["tokens"]), index, None))
     return f"window {index}" + (
         f" (from token {row['start']})" if row["document"] is None else f" (document {row['document']})"
     )

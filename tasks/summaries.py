@@ -13,7 +13,7 @@ from lossbook.store.artifacts import Stored
 from lossbook.store.folder import Store
 from lossbook.tasks.losses import DIVERGENCES
 from lossbook.tasks.shards import read_windows
-from lossbook.tasks.tables import read_rows, read_table, table_writer
+from lossbook.tasks.tables import read_table, table_rows, table_writer
 
 # One row for each unit: a document, or in a stream a window.
 SUMS = pa.schema(
@@ -33,7 +33,7 @@ PLACE = [
     ("token", pa.string()),
 ]
 TOKEN_TABLES = {
-    "token_nll": pa.schema([*PLACE, ("nll", pa.float32()), ("entropy", pa.float32()), ("top", pa.bool_())]),
+    "token_nll": pa.schema([*PLACE, ("nll", pa.float32()), ("entropy", pa.float32()), ("top_correct", pa.bool_())]),
     "token_kl": pa.schema([*PLACE, *DIVERGENCES]),
 }
 
@@ -42,9 +42,9 @@ def put_sums(
     store: Store, windows: Stored, losses: Sequence[Stored], documents: Stored | None
 ) -> tuple[Stored, dict[str, Any]]:
     """The table of units, and the totals from which SQL derives every metric and interval."""
-    scored = (row for shard in losses for row in read_rows(store, shard, ["nll_sum", "nll_squares"]))
-    metas = (row["meta"] for row in read_rows(store, documents)) if documents else itertools.repeat(None)
-    rows = enumerate(read_rows(store, windows))
+    scored = (row for shard in losses for row in table_rows(store, shard, ["nll_sum", "nll_squares"]))
+    metas = (row["meta"] for row in table_rows(store, documents)) if documents else itertools.repeat(None)
+    rows = enumerate(table_rows(store, windows))
     totals: Counter[str] = Counter()
     with table_writer(store, "score", SUMS) as table:
         for _, group in itertools.groupby(
@@ -86,7 +86,7 @@ def put_token_table(
 
 
 def _places(store: Store, windows: Stored, shards: Sequence[Stored]) -> Iterator[dict[str, Any]]:
-    manifest = (row for row in read_rows(store, windows) if row["tokens"])
+    manifest = (row for row in table_rows(store, windows) if row["tokens"])
     index = 0
     for shard in shards:
         found = read_windows(store, shard)

@@ -122,7 +122,7 @@ def read_batches(store: Store, artifact: Stored, columns: Sequence[str] | None =
             yield from file.read_row_group(group, columns, use_threads=False).to_batches(ROWS_AT_ONCE)
 
 
-def read_rows(store: Store, artifact: Stored, columns: Sequence[str] | None = None) -> Iterator[dict[str, Any]]:
+def table_rows(store: Store, artifact: Stored, columns: Sequence[str] | None = None) -> Iterator[dict[str, Any]]:
     for batch in read_batches(store, artifact, columns):
         yield from batch.to_pylist()
 

@@ -107,7 +107,7 @@ def read_tokens(store: Store, chunks: Iterable[Stored]) -> Iterator[Tokens]:
             yield Tokens(ids, sizes, scorable if len(scorable) else np.ones(len(ids), np.bool_), *rest)
 
 
-def read_stream(store: Store, chunks: Iterable[Stored], prefix: Sequence[int], suffix: Sequence[int]) -> Stream:
+def stream_of(store: Store, chunks: Iterable[Stored], prefix: Sequence[int], suffix: Sequence[int]) -> Stream:
     def pieces() -> Iterator[Tokens]:
         yield Tokens.bare(prefix)
         yield from read_tokens(store, chunks)

@@ -53,10 +53,10 @@ WHERE d.document IS NOT NULL AND f.kind = 'score';
 
 CREATE TABLE shapes.token_nll (
     document BIGINT, position BIGINT, window_index BIGINT, token_id INTEGER, token VARCHAR,
-    nll FLOAT, entropy FLOAT, top BOOLEAN
+    nll FLOAT, entropy FLOAT, top_correct BOOLEAN
 );
 
 CREATE VIEW token_nll AS
-SELECT f.score_id, t.document, t.position, t.window_index, t.token_id, t.token, t.nll, t.entropy, t.top AS top_correct
+SELECT f.score_id, t.document, t.position, t.window_index, t.token_id, t.token, t.nll, t.entropy, t.top_correct
 FROM $objects(token_nll) t JOIN internal.score_files f ON t.filename = $store || f.file
 WHERE f.kind = 'token_nll';

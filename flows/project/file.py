@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, cr
 
 from lossbook.flows.comparing import Limits
 from lossbook.flows.options import Scoring
-from lossbook.flows.upkeep import parse_duration
+from lossbook.flows.quantities import parse_duration
 from lossbook.store.errors import InputError, suggestion
 from lossbook.tasks.sources.decoding import read_settings_text
 from lossbook.tasks.sources.reading import Reading
@@ -131,7 +131,9 @@ def read_project(path: Path) -> Project:
         project = Project.model_validate(tomllib.loads(read_settings_text(path)))
         _check(project)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{path.name} is not TOML: {error}. Mend that line.") from None
+        raise InputError(
+            f"{path.name} is not TOML: {error}. Mend that line; mind curly quotes and odd spaces."
+        ) from None
     except ValidationError as error:
         raise InputError(f"{path.name}: {_first_problem(error)}") from None
     except InputError as error:
@@ -159,6 +161,8 @@ def _check(project: Project) -> None:
             key = f"{kind}[{index}]"
             _defined(f"{key}.data", table.data, "datasets", project.datasets)
             _defined(f"{key}.models", table.models or [], "models", project.models)
+            if [] in (table.data, table.models):
+                raise InputError(f"{key} has an empty list of data or models. Name some, or remove the table.")
             try:
                 Scoring(**table.group(Scoring))
                 Limits(**table.group(Limits))

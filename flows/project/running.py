@@ -113,7 +113,10 @@ class _Jobs:
         dataset = self._project.datasets.get(name)
         if dataset is None:
             return self._inputs.source(name), Reading()
-        return replace(self._inputs.source(dataset.source), name=name), Reading(**dataset.group(Reading))
+        try:
+            return replace(self._inputs.source(dataset.source), name=name), Reading(**dataset.group(Reading))
+        except InputError as error:
+            raise InputError(f"datasets.{name}: {error}") from None
 
     def _calibration(self, name: str) -> list[Job]:
         table = self._project.calibrations[name]
@@ -152,7 +155,9 @@ class _Jobs:
     def _comparison(self, table: Any, data: str) -> list[Job]:
         references = self._models[table.reference]
         if len(references) > 1:
-            raise InputError(f"The reference {table.reference} matches {len(references)} models. Name just one.")
+            raise InputError(
+                f"models.{table.reference} matches {len(references)} models, and a reference is one. Narrow it."
+            )
         if not references:  # it has failed or waits, and has said so
             return []
         reference, others = self._evaluation(table, references[0], data), []

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.utils.quantization_config import GgufConfig
 
 from lossbook.store.errors import InputError
 from lossbook.tasks.engine.checkpoint import Checkpoint
@@ -59,7 +60,9 @@ def _load(
     config = transformers.AutoConfig.from_pretrained(checkpoint.folder, **source)
     _check_config(checkpoint, config)
     options = source | placement(device, max_memory)
-    if not checkpoint.gguf_file and not checkpoint.allow_pickle:
+    if checkpoint.gguf_file:  # Else the result would depend on whether transformers finds a kernel on the Hub.
+        options["quantization_config"] = GgufConfig(dequantize=True)
+    elif not checkpoint.allow_pickle:
         _refuse_pickle(checkpoint, checkpoint.folder)
         options["use_safetensors"] = True
     if options.get("device_map") == "sequential":
@@ -83,6 +86,8 @@ def _load(
             model, report = attempt(last)
         _check_weights(checkpoint, report)
         weakref.finalize(model, cleanup.pop_all().close)
+    if checkpoint.gguf_file:
+        model.is_quantized = False  # It is a plain model now, and may take the shortcuts of one.
     loaded: torch.nn.Module = model
     return loaded
 

@@ -25,6 +25,7 @@ MARKS = ("utf-32-le", "utf-32-be", "utf-8", "utf-16-le", "utf-16-be")
 NOT_TEXT = {
     b"PK\3\4": "a zip archive or an office document",
     b"%PDF-": "a PDF",
+    b"\x93NUMPY": "a NumPy array (token ids go in a .bin, from array.tofile)",
     b"\xd0\xcf\x11\xe0": "an office document",
 }
 SNIFF_BYTES = 4096

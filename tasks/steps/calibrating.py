@@ -71,7 +71,7 @@ def assemble(
     """The set. Its piece lists each row's part and documents, and its facts show how each part begins and ends."""
     import pyarrow as pa
 
-    from lossbook.tasks.tables import list_rows, read_batches, read_rows, table_writer
+    from lossbook.tasks.tables import list_rows, read_batches, table_rows, table_writer
     from lossbook.tasks.token_files.header import read_header
     from lossbook.tasks.token_files.tensors import Tensor, map_tensor, write_tensors
 
@@ -79,7 +79,7 @@ def assemble(
     schema = pa.schema([("row", pa.int64()), ("part", pa.string()), ("documents", pa.list_(pa.int64()))])
     with table_writer(store, "calibration_rows", schema) as table:
         for name, part in zip(names, parts, strict=True):
-            for row in read_rows(store, part, ["documents"]):
+            for row in table_rows(store, part, ["documents"]):
                 table.append(row=table.rows, part=name, documents=row["documents"])
         listing = table.finish()
     rows = (row for part in parts for batch in read_batches(store, part, ["ids"]) for row in list_rows(batch["ids"]))

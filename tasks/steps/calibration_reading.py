@@ -63,7 +63,7 @@ def shuffle_part(
 def tokenize_chat(store: Store, *, chunks: list[Stored], tokenizer: TokenizerFiles) -> Iterator[Output]:
     """Conversations as the chat template renders them. Calibration needs no labels, so any template will do."""
     from lossbook.store.errors import InputError
-    from lossbook.tasks.tables import read_rows
+    from lossbook.tasks.tables import table_rows
     from lossbook.tasks.text.conversations import TemplateError
     from lossbook.tasks.text.supervised import render_conversation
     from lossbook.tasks.tokens import Tokens, put_tokens
@@ -71,7 +71,9 @@ def tokenize_chat(store: Store, *, chunks: list[Stored], tokenizer: TokenizerFil
     encoder = loaded.encoder(tokenizer)
     for chunk in chunks:
         try:
-            texts = [render_conversation(encoder, json.loads(row["text"])) for row in read_rows(store, chunk, ["text"])]
+            texts = [
+                render_conversation(encoder, json.loads(row["text"])) for row in table_rows(store, chunk, ["text"])
+            ]
         except TemplateError as error:
             raise InputError(str(error)) from error
         yield Output(put_tokens(store, [Tokens.bare(one.ids) for one in encoder.encode_documents(texts)]))

@@ -31,9 +31,9 @@ def match_vocabularies(store: Store, *, reference: Stored, other: Stored) -> Out
     """How many ids mean different tokens. Added tokens are let pass, since fine-tunes rename the reserved ones."""
     import pyarrow as pa
 
-    from lossbook.tasks.tables import put_table, read_rows
+    from lossbook.tasks.tables import put_table, table_rows
 
-    pairs = list(itertools.zip_longest(read_rows(store, reference), read_rows(store, other)))
+    pairs = list(itertools.zip_longest(table_rows(store, reference), table_rows(store, other)))
     differing = [
         index
         for index, pair in enumerate(pairs)
@@ -71,7 +71,13 @@ def reference_states(
     if engine.head is None:
         raise InputError(f"The head of {model.name} passed its check once, but not on this machine. Pass --force.")
     scoring = score(shards=shards, model=model, dtype=dtype, trim=trim, per_token=True, placement=placement)
-    return _passes(store, engine, scoring, partial(engine.score, vocabulary=trim, keep_hidden=True), put_states)
+    outputs = _passes(store, engine, scoring, partial(engine.score, vocabulary=trim, keep_hidden=True), put_states)
+    # States differ in their last bits from one device to another. If they were known by their bytes, making them again
+    # after `gc` would make every earlier comparison miss.
+    return (
+        replace(output, artifact=replace(output.artifact, digest=digest_of(["states", call.key])))
+        for call, output in zip(scoring.split(), outputs, strict=True)
+    )
 
 
 @step(version=1, libraries=LIBRARIES, each=("shards", "states"))

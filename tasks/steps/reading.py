@@ -40,7 +40,7 @@ def read(
     with meta_writer(store) as metas:
         chunks = list(document_chunks(store, metas.texts(itertools.islice(found, limit)), detokenize=detokenize))
         _require_documents(source, chunks, tally)
-        return Output(metas.finish(), chunks, {"complete": True, **asdict(tally)})
+        return Output(metas.finish(chunks), chunks, {"complete": True, **asdict(tally)})
 
 
 @step(version=1)

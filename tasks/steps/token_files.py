@@ -51,21 +51,24 @@ def read_token_file(
     import numpy as np
 
     from lossbook.tasks.metas import meta_writer
-    from lossbook.tasks.token_files.reading import IGNORED, narrowest_dtype, read_note, read_token_rows
+    from lossbook.tasks.token_files.reading import (
+        IGNORED,
+        dtype_of_flat_file,
+        read_note,
+        read_token_rows,
+        require_vocabulary,
+    )
     from lossbook.tasks.tokens import Tokens, put_tokens
 
     note = read_note(file.path)
-    if (note["vocabulary"] or written_for or vocabulary) != vocabulary:
-        raise InputError(
-            f"{file.name} was tokenized with another vocabulary, so its ids would mean other tokens here. "
-            "Use the model that it was made for, or build it again with this model's tokenizer."
-        )
+    require_vocabulary(file.name, note["vocabulary"] or written_for, vocabulary)
+    width = token_dtype or dtype_of_flat_file(file.path, size)
     parts = (name for name, count in note["parts"] for _ in range(count))
     chunks, held = [], []
     total = in_chunk = 0
     labelled = False
     with meta_writer(store) as metas:
-        for row in itertools.islice(read_token_rows(file.path, token_dtype or narrowest_dtype(size)), limit):
+        for row in itertools.islice(read_token_rows(file.path, width), limit):
             if len(row.ids) and not 0 <= row.ids.min() <= row.ids.max() < size:
                 raise InputError(
                     f"{file.name} holds the id {row.ids.max() if row.ids.min() >= 0 else row.ids.min()}, and the "
@@ -86,7 +89,7 @@ def read_token_file(
         if not total:
             raise InputError(f"{file.name} holds no tokens. Write it again.")
         chunks += [put_tokens(store, held)] if held else []
-        return Output(metas.finish(), chunks, {"labelled": labelled})
+        return Output(metas.finish(chunks), chunks, {"labelled": labelled})
 
 
 @step(version=1)

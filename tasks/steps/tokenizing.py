@@ -35,11 +35,11 @@ def tokenize(
     """Each document on its own."""
     import numpy as np
 
-    from lossbook.tasks.tables import read_rows
+    from lossbook.tasks.tables import table_rows
     from lossbook.tasks.tokens import Tokens, put_tokens
 
     for chunk in chunks:
-        rows = list(read_rows(store, chunk))
+        rows = list(table_rows(store, chunk))
         found = loaded.encoder(tokenizer).encode_documents([row["text"] for row in rows], plain_specials=plain_specials)
         tokens = [
             Tokens(one.ids, one.sizes, np.ones(len(one.ids), np.bool_), bytes=row["bytes"], words=row["words"])
@@ -56,11 +56,11 @@ def tokenize_stream(
     """Chunks of one long string. A token is filed under the document in which it starts."""
     import numpy as np
 
-    from lossbook.tasks.tables import read_rows
+    from lossbook.tasks.tables import table_rows
     from lossbook.tasks.tokens import Tokens, put_tokens
 
     for chunk, is_first in zip(chunks, first, strict=True):
-        rows = list(read_rows(store, chunk))
+        rows = list(table_rows(store, chunk))
         text = "".join(row["text"] for row in rows)
         found = loaded.encoder(tokenizer).encode_stream(text, first=is_first, plain_specials=plain_specials)
         starts = np.cumsum(found.sizes, dtype=np.int64) - found.sizes
@@ -83,12 +83,12 @@ def tokenize_exchanges(
     reward_model: bool = False,
 ) -> Iterator[Output]:
     """Supervised data, with the positions that the assistant says. These do hold their special tokens."""
-    from lossbook.tasks.tables import read_rows
+    from lossbook.tasks.tables import table_rows
     from lossbook.tasks.text.supervised import encode_exchanges
     from lossbook.tasks.tokens import Tokens, put_tokens
 
     for chunk in chunks:
-        exchanges = [json.loads(row["text"]) for row in read_rows(store, chunk, ["text"])]
+        exchanges = [json.loads(row["text"]) for row in table_rows(store, chunk, ["text"])]
         found = encode_exchanges(
             loaded.encoder(tokenizer), exchanges, reward_model=reward_model, plain_specials=plain_specials
         )

@@ -35,6 +35,24 @@ def narrowest_dtype(vocabulary_size: int) -> str:
     return "uint16" if vocabulary_size <= 1 << 16 else "uint32"
 
 
+def dtype_of_flat_file(path: Path, vocabulary_size: int) -> str:
+    """The width that follows from the tokenizer, unless the file shows that its ids are wider."""
+    dtype = narrowest_dtype(vocabulary_size)
+    head = np.fromfile(path, f"<u{np.dtype(dtype).itemsize}", 4096) if path.suffix.lower() == ".bin" else np.empty(0)
+    if len(head) >= 16 and head[::2].any() and not head[1::2].any():
+        remedy = "Give --token-dtype uint32" if dtype == "uint16" else "Save it as uint32"
+        raise InputError(f"Read as {dtype}, every second id of {path.name} is 0, so its ids must be wider. {remedy}.")
+    return dtype
+
+
+def require_vocabulary(name: str, written_for: str | None, vocabulary: str) -> None:
+    if written_for not in (None, vocabulary):
+        raise InputError(
+            f"{name} was tokenized with another vocabulary, so its ids would mean other tokens here. "
+            "Use the model that it was made for, or build it again with this model's tokenizer."
+        )
+
+
 def flat_entry(path: Path, dtype: str) -> Entry:
     """A `.bin` file, described as a tensor."""
     width, size = np.dtype(dtype).itemsize, path.stat().st_size
@@ -113,6 +131,10 @@ def _parquet_rows(path: Path) -> Iterator[TokenRow]:
     try:
         with pq.ParquetFile(path) as file:
             names = [name for name in (*LISTS, *SCALARS) if name in file.schema_arrow.names]
+            # A classification set has one label for a whole row, which marks no position.
+            names = [
+                name for name in names if name != "labels" or pa.types.is_nested(file.schema_arrow.field(name).type)
+            ]
             if "input_ids" not in names:
                 raise ValueError("it has no column input_ids")
             for batch in file.iter_batches(256, columns=names):

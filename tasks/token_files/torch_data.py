@@ -5,6 +5,7 @@ and copy no data, and rows come in file order however many workers there are.
 """
 
 import math
+import operator
 import os
 import tempfile
 import weakref
@@ -21,8 +22,17 @@ from torch.utils.data import Dataset
 from lossbook.store.errors import InputError
 from lossbook.tasks import loaded
 from lossbook.tasks.models.locate import locate_tokenizer
+from lossbook.tasks.text.encoder import Encoder
 from lossbook.tasks.token_files.header import Entry, read_header
-from lossbook.tasks.token_files.reading import IGNORED, flat_entry, ids_entry, narrowest_dtype, read_token_rows
+from lossbook.tasks.token_files.reading import (
+    IGNORED,
+    dtype_of_flat_file,
+    flat_entry,
+    ids_entry,
+    read_note,
+    read_token_rows,
+    require_vocabulary,
+)
 from lossbook.tasks.token_files.tensors import map_tensor
 
 
@@ -83,8 +93,11 @@ class TokenDataset(Dataset[torch.Tensor]):
     ) -> None:
         file = _existing(path)
         suffix, lengths = file.suffix.lower(), set[int]()
+        encoder = None if tokenizer is None else _encoder(tokenizer)
+        if encoder:
+            require_vocabulary(file.name, read_note(file)["vocabulary"], encoder.vocabulary_digest())
         if suffix == ".bin":
-            dtype = token_dtype or getattr(path, "token_dtype", None) or _dtype_for(file, tokenizer)
+            dtype = token_dtype or getattr(path, "token_dtype", None) or _dtype_for(file, encoder)
             if dtype not in ("uint16", "uint32"):
                 raise InputError(f"token_dtype is {dtype!r}. Give uint16 or uint32.")
             self._ids = _Mapped(file, flat_entry(file, dtype))
@@ -104,7 +117,7 @@ class TokenDataset(Dataset[torch.Tensor]):
         return len(self._ids) // self.length
 
     def __getitem__(self, index: int) -> torch.Tensor:
-        start = range(len(self))[index] * self.length
+        start = range(len(self))[operator.index(index)] * self.length
         return self._ids[start : start + self.length]
 
 
@@ -135,7 +148,7 @@ class ResponseDataset(Dataset[dict[str, torch.Tensor]]):
         return len(self._ends) - 1
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
-        index = range(len(self))[index]
+        index = range(len(self))[operator.index(index)]
         lists = {name: values[self._ends[index] : self._ends[index + 1]] for name, values in self._lists.items()}
         return lists | {name: values[index] for name, values in self._scalars.items()}
 
@@ -160,9 +173,13 @@ def _existing(path: str | os.PathLike[str]) -> Path:
     return file
 
 
-def _dtype_for(file: Path, tokenizer: Any) -> str:
-    if tokenizer is None:
+def _dtype_for(file: Path, encoder: Encoder | None) -> str:
+    if encoder is None:
         raise InputError(f"{file.name} does not say how wide its ids are. Give tokenizer= or token_dtype='uint16'.")
+    return dtype_of_flat_file(file, encoder.size)
+
+
+def _encoder(tokenizer: Any) -> Encoder:
     if isinstance(tokenizer, str | os.PathLike):
-        return narrowest_dtype(loaded.encoder(locate_tokenizer(os.fspath(tokenizer), base=Path.cwd())).size)
-    return narrowest_dtype(len(tokenizer))
+        return loaded.encoder(locate_tokenizer(os.fspath(tokenizer), base=Path.cwd()))
+    return Encoder(tokenizer)

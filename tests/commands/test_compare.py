@@ -1,6 +1,7 @@
 import shutil
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -85,6 +86,16 @@ def test_every_protocol_gives_the_perplexities_of_eval(project, cli, protocol):
     (row,) = cli.json("compare", "alpha", "beta", *data)["results"]
     assert (row["score_id"], row["tokens"]) == (alone["score_id"], alone["tokens"])
     assert row["perplexity"] == pytest.approx(alone["perplexity"], rel=1e-6)
+
+
+def test_a_model_whose_own_tokenizer_differs_keeps_its_own_row(project, cli):
+    tiny.make_tokenizer(adds_bos=True).save_pretrained("beta")
+    (own,) = cli.json("eval", "beta", *DATA)["results"]
+    assert "gives other tokens" in cli("compare", "alpha", "beta", *DATA, "--out", "tokens.parquet").err
+    rows = cli.sql("FROM perplexity WHERE model = 'beta' ORDER BY options ->> 'tokenizer'")
+    assert (rows[0]["options"]["tokenizer"], rows[1]) == ("alpha", own)
+    written = pq.read_table("tokens.parquet")["kl"].to_pylist()
+    assert written == [None] * 124 + [row["kl"] for row in cli.sql("FROM token_kl ORDER BY position")]
 
 
 def test_another_vocabulary_is_refused_with_bits_per_byte_offered(project, cli):

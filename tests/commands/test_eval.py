@@ -1,3 +1,4 @@
+import asyncio
 import json
 import math
 import os
@@ -5,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -269,6 +271,41 @@ def test_a_model_in_memory_hits_only_with_a_version_and_is_left_as_it_was(projec
     assert model.training
 
 
+def test_models_in_memory_are_told_apart_and_a_lent_tokenizer_is_not_kept(project):
+    from lossbook.tasks import loaded
+
+    plain, hooked = (AutoModelForCausalLM.from_pretrained("alpha") for _ in range(2))
+    hooked.lm_head.register_forward_hook(lambda module, inputs, logits: logits * 2)
+    options = {"tokenizer": tiny.make_tokenizer(), "limit": np.int64(2), "device": torch.device("cpu")}
+    with pytest.raises(lossbook.InputError, match="different string for each"):
+        lossbook.evaluate([plain, hooked], "story.txt", version="1", **options)
+    one, other = lossbook.evaluate([plain, hooked], "story.txt", version=["1", "doubled"], **options)
+    assert one.model != other.model and one.perplexity < other.perplexity
+    assert not loaded.lent and all(kept.tokenizer is not options["tokenizer"] for kept in loaded._encoders.values())
+    assert lossbook.register(plain, version="1", name="mine").model_digest == one.model_digest
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning", "error::pytest.PytestUnraisableExceptionWarning")
+def test_the_api_works_under_a_running_event_loop_as_in_jupyter(project):
+    async def cell():
+        with pytest.raises(lossbook.InputError, match="too few to score"):
+            lossbook.evaluate("alpha", tiny.write_jsonl(project / "short.jsonl", [{"text": "a"}]))
+        return lossbook.evaluate("alpha", "story.txt", limit=1)
+
+    assert asyncio.run(cell()).tokens == 63
+
+
+def test_two_corpora_stay_apart_in_the_lineage_and_a_name_that_is_not_utf8_harms_nothing(project, cli):
+    for name in ("one.jsonl", "tw\udce9.jsonl"):
+        tiny.write_jsonl(project / name, [{"text": tiny.prose(5, len(name.encode(errors="ignore")))}])
+        cli("eval", "alpha", "--data", name, "--protocol", "documents")
+    with pytest.raises(lossbook.InputError):
+        lossbook.evaluate("alpha", "missing\udce9.txt")
+    assert "tw?" not in cli("lineage", "one.jsonl").out
+    assert [row["dataset"] for row in cli.sql("FROM perplexity ORDER BY dataset")] == ["one.jsonl", "tw?.jsonl"]
+    assert len(cli.sql("FROM runs")) == 3
+
+
 def test_the_api_returns_a_list_for_a_list_and_names_a_near_option(project):
     scores = lossbook.evaluate(["alpha", project / "beta"], "story.txt", limit=2)
     assert [(score.model, score.tokens) for score in scores] == [("alpha", 126), ("beta", 126)]
@@ -290,6 +327,7 @@ def test_the_api_returns_a_list_for_a_list_and_names_a_near_option(project):
         (("alpha", "--data", "story.txt", "--stride", 4), "--protocol strided"),
         (("alpha", "--data", "story.txt", "--limit", 0), "at least 1"),
         (("alpha", "--data", "story.txt", "--out", "x.csv"), ".parquet or .safetensors"),
+        (("alpha", "--data", "story.txt", "--out", "alpha/model.safetensors"), "also an input"),
         (("alpha", "beta", "--data", "story.txt", "--name", "one"), "one --name for each"),
         (("alpha", "--data", "story.txt", "--store", "alpha"), "not a store"),
     ],
@@ -301,13 +339,18 @@ def test_bad_input_gives_one_message_and_no_score(project, cli, arguments, messa
     assert not list(project.glob(".lossbook/objects/losses/*/*"))
 
 
-def test_a_loss_that_is_not_finite_is_named_and_not_cached_and_other_models_go_on(project, cli):
+def test_a_loss_that_is_not_finite_is_named_and_not_cached_and_other_models_go_on(project, cli, monkeypatch):
+    from lossbook.tasks import loaded
+
+    held, load = [], loaded.module
+    monkeypatch.setattr(loaded, "module", lambda *given: held.append(len(loaded._in_memory)) or load(*given))
     model = AutoModelForCausalLM.from_pretrained("alpha")
     with torch.no_grad():
         model.lm_head.weight *= 1e5
     model.save_pretrained("alpha")
     message = cli.refuses("eval", "alpha", "beta", "--data", "story.txt", "--dtype", "float16")
     assert "float16" in message and "window 0" in message
+    assert held == [held[0]] * 2  # the one that failed was freed
     assert cli.sql("SELECT model FROM perplexity") == [{"model": "beta"}]
     assert cli.sql("SELECT count(*) AS n FROM artifacts WHERE kind = 'losses'") == [{"n": 1}]
     assert cli.sql("SELECT status FROM runs") == [{"status": "failed"}]

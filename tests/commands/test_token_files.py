@@ -99,6 +99,10 @@ def test_token_files_that_do_not_fit_are_refused(project, cli):
     for name in ("ids.bin", "ids.parquet"):
         cli("tokenize", "story.txt", "--tokenizer", "other", "--out", name)
         assert "another vocabulary" in cli.refuses("eval", "alpha", "--data", name)
+    with pytest.raises(lossbook.InputError, match="another vocabulary"):
+        lossbook.TokenDataset("ids.parquet", 8, tokenizer="alpha")
+    np.arange(100, dtype="<u4").tofile("wide.bin")
+    assert "--token-dtype uint32" in cli.refuses("eval", "alpha", "--data", "wide.bin")
     (project / "odd.bin").write_bytes(b"\x01\x00\x02")
     assert "3 bytes" in cli.refuses("decode", "odd.bin", "--tokenizer", "alpha", "--out", "x.txt")
     np.array([1, 5000], "<u2").tofile("big.bin")

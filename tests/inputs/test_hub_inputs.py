@@ -129,8 +129,10 @@ def test_passing_faults_are_retried_and_then_reported_as_passing(hub, model, tmp
     hub.fail(502, matching="HEAD")
     assert locate_model("org/model", base=tmp_path).notes == ()
     hub.fail(*[500] * 4)
+    assert "using the snapshot" in locate_model("org/model", base=tmp_path).notes[0]
+    hub.fail(*[500] * 4)
     with pytest.raises(PassingError, match="status 500"):
-        locate_model("org/model", base=tmp_path)
+        locate_model("org/never-used", base=tmp_path)
 
 
 def test_gated_and_missing_models_say_what_to_do_and_never_show_the_token(hub, model, tmp_path, monkeypatch):

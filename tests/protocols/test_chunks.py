@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from lossbook.store.folder import Store
 from lossbook.tasks import chunks
 from lossbook.tasks.sources.documents import Document
-from lossbook.tasks.tables import read_rows, table_writer
+from lossbook.tasks.tables import table_rows, table_writer
 from lossbook.tasks.text.encoder import Encoder
 
 import tiny
@@ -33,7 +33,7 @@ def test_a_streams_chunks_tokenize_to_the_ids_of_one_call(store, encoder, pieces
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(chunks, "CHUNK_CHARACTERS", size)
         stored = list(chunks.stream_chunks(store, documents, joiner="\n\n", cut=True, drop_final_newline=drop))
-    rows = [list(read_rows(store, chunk)) for chunk in stored]
+    rows = [list(table_rows(store, chunk)) for chunk in stored]
     assert sum(not row["continues"] for some in rows for row in some) == sum(not one.more for one in documents)
     found = [encoder.encode_stream("".join(row["text"] for row in some), first=not at) for at, some in enumerate(rows)]
     assert [int(token) for one in found for token in one.ids] == encoder.tokenizer(joined).input_ids

@@ -21,7 +21,10 @@ def old_store(tmp_path, monkeypatch):
 def test_it_opens_whole(old_store, cli):
     cli("verify")
     for query, rows in ROWS.items():
-        assert cli.sql(query) == [pytest.approx(row, rel=1e-6) for row in rows], query
+        expected = [
+            {name: pytest.approx(one) if isinstance(one, float) else one for name, one in row.items()} for row in rows
+        ]
+        assert cli.sql(query) == expected, query
 
 
 def test_its_results_still_hit(old_store, tmp_path, cli):

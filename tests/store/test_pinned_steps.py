@@ -6,6 +6,7 @@ import pkgutil
 from pathlib import Path
 
 import pytest
+from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM
 
 import lossbook
@@ -24,8 +25,6 @@ INEXACT = {"losses": "nll_sum", "score": "nll_sum", "divergences": "kl", "compar
 
 def pin(store, record):
     if record.output.kind == "states":
-        from safetensors.numpy import load_file
-
         return float(abs(load_file(store.path(record.output))["states"]).sum())
     if column := INEXACT.get(record.output.kind):
         return float(sum(abs(value or 0) for value in read_table(store, record.output)[column].to_pylist()))
@@ -53,5 +52,8 @@ def test_every_step_gives_the_output_that_its_version_is_pinned_to(tmp_path, mon
     assert set(found) == {f"{step.name} {step.version}" for step in steps}
     (tmp_path / PINS.name).write_text(json.dumps(found, indent=1) + "\n")
     pinned = json.loads(PINS.read_text())
-    expected = {name: pytest.approx(pinned.get(name, []), rel=1e-4) for name in found}
+    expected = {
+        name: [one if isinstance(one, str) else pytest.approx(one, rel=1e-4) for one in pinned.get(name, [])]
+        for name in found
+    }
     assert found == expected, f"today's outputs are in {tmp_path / PINS.name}"

@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from dataclasses import fields
+from collections import Counter
+from dataclasses import fields, replace
 from typing import Any, TypeVar
 
 from lossbook.catalog.results import Result
@@ -18,6 +19,10 @@ T = TypeVar("T")
 class Lender(contextlib.ExitStack):
     """Passes names and paths on as they are, and lends objects to the run for as long as it is open."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._names: Counter[str] = Counter()
+
     def tokenizer(self, tokenizer: Any) -> Spec | TokenizerFiles:
         return (
             os.fspath(tokenizer)
@@ -26,7 +31,11 @@ class Lender(contextlib.ExitStack):
         )
 
     def model(self, model: Any, version: str | None) -> Spec | ModelFiles:
-        return model if isinstance(model, str | os.PathLike) else self.enter_context(lent_model(model, version))
+        if isinstance(model, str | os.PathLike):
+            return model
+        files = self.enter_context(lent_model(model, version))
+        self._names[files.name] += 1  # copies of one model have one name, and would replace each other's rows
+        return files if self._names[files.name] == 1 else replace(files, name=f"{files.name} {self._names[files.name]}")
 
 
 def outcome_of(request: Request) -> Outcome:

@@ -21,7 +21,7 @@ class Run:
     comparisons: list[Comparison]
     notes: list[str]
     failures: list[str]
-    limits_passed: list[str]
+    limits_exceeded: list[str]
 
 
 def run(path: Spec = "lossbook.toml", **options: Any) -> Run:
@@ -38,5 +38,5 @@ def run(path: Spec = "lossbook.toml", **options: Any) -> Run:
         comparisons=comparisons_of(outcome),
         notes=outcome.notes,
         failures=[str(failure) for failure in outcome.failures],
-        limits_passed=outcome.limits_passed,
+        limits_exceeded=outcome.limits_exceeded,
     )

@@ -1,12 +1,14 @@
 """`register`."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lossbook.api.calling import outcome_of, typed
+from lossbook.api.calling import Lender, outcome_of, typed
 from lossbook.flows.inputs import Spec
 from lossbook.flows.registering import register_request
+from lossbook.store.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,14 +26,22 @@ class RegisteredModel:
 
 
 def register(
-    model: Spec,
+    model: Any,
     *,
     base: Spec | None = None,
     calibration: Spec | None = None,
     name: str | None = None,
     tags: Mapping[str, str] | None = None,
+    version: str | None = None,
     **options: Any,
 ) -> RegisteredModel:
-    """Record where a model came from. `calibration` is a set's file, name or digest."""
-    request = register_request(model, base=base, calibration=calibration, name=name, tags=tags, **options)
-    return typed(RegisteredModel, outcome_of(request).results[0])
+    """Record where a model came from. `calibration` is a set's file, name or digest.
+
+    A model in memory needs the `version` that it is scored with, since it has no identity without one.
+    """
+    if not isinstance(model, str | os.PathLike) and version is None:
+        raise InputError("A model in memory can be registered only with version=. Give the one that you score it with.")
+    with Lender() as lender:
+        lent = lender.model(model, version)
+        request = register_request(lent, base=base, calibration=calibration, name=name, tags=tags, **options)
+        return typed(RegisteredModel, outcome_of(request).results[0])

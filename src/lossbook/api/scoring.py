@@ -1,5 +1,6 @@
 """`evaluate` and `compare`."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, overload
@@ -9,6 +10,7 @@ from lossbook.flows.comparing import compare_request
 from lossbook.flows.execution import Outcome
 from lossbook.flows.inputs import Spec
 from lossbook.flows.scoring import eval_request
+from lossbook.store.errors import InputError
 
 if TYPE_CHECKING:
     import torch
@@ -80,7 +82,7 @@ def evaluate(model: "Model | Models", data: Spec, **options: Any) -> Score | lis
 
     The options are those of `lossbook eval`, with underscores: `protocol="documents"`, `length=512`, `store=...`.
     `name` is one name, or a list. A model in memory needs `tokenizer`, and is cached only with `version`: a string
-    that you change whenever its hooks or code change.
+    that you change whenever its hooks or code change, or a list of those.
     """
     with Lender() as lender:
         models, options = _lent(lender, _listed(model), options)
@@ -114,7 +116,9 @@ def _listed(value: Any) -> Sequence[Any]:
 
 
 def _lent(lender: Lender, models: Sequence[Model], options: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    version = options.pop("version", None)
+    versions = _listed(options.pop("version", None)) or [None]
+    if len(versions) not in (1, len(models)):
+        raise InputError(f"There are {len(models)} models and {len(versions)} versions. Give one, or one for each.")
     if options.get("tokenizer") is not None:
         options["tokenizer"] = lender.tokenizer(options["tokenizer"])
-    return [lender.model(model, version) for model in models], options
+    return [lender.model(model, version) for model, version in zip(models, itertools.cycle(versions))], options

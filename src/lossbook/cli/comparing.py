@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from lossbook.flows.execution import Outcome
 
 
-@with_options(Scoring, Reading, Loading, Running, without=("sums_only",))
+@with_options(Scoring, Reading, Loading, Running)
 def compare(
     reference: Annotated[str, typer.Argument(metavar="REFERENCE", help="The model to measure against.")],
     models: Annotated[list[str], typer.Argument(metavar="MODEL", help="Hub ids, folders or .gguf files.")],

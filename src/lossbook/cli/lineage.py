@@ -67,7 +67,7 @@ def lineage(
     Example:
       lossbook lineage fb45e01abebf
     """
-    from lossbook.flows.registering import lineage_for
+    from lossbook.flows.lineage import lineage_for
 
     found = lineage_for(reference, store)
     if json:

@@ -89,7 +89,6 @@ def lossbook(
 def main() -> NoReturn:
     if not sys.flags.safe_path and sys.path[0] in ("", os.getcwd()):  # noqa: PTH109
         del sys.path[0]  # under `python -m`, a user's own tokenizers.py or datasets/ would shadow our imports
-    os.environ.setdefault("DO_NOT_TRACK", "1")
     gc.set_threshold(200_000)  # with the default, importing torch and Prefect spends a second in the collector
     log = logging.getLogger("lossbook")
     log.addHandler(logging.StreamHandler())

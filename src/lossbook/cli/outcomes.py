@@ -16,7 +16,7 @@ from lossbook.store.errors import InputError
 if TYPE_CHECKING:
     from lossbook.flows.execution import Outcome, Request
 
-LIMIT_PASSED = 3
+LIMIT_EXCEEDED = 3
 
 
 def carry_out(
@@ -44,8 +44,8 @@ def carry_out(
         complain(note, label="note")
     if outcome.entries and outcome.computed + outcome.cached and not json:
         complain(f"{outcome.computed:,} steps computed, {outcome.cached:,} cached.", label=None)
-    for breach in outcome.limits_passed:
-        complain(breach, label="limit passed")
+    for breach in outcome.limits_exceeded:
+        complain(breach, label="limit exceeded")
     for failure in outcome.failures:
         if os.environ.get("LOSSBOOK_DEBUG"):
             traceback.print_exception(failure)
@@ -55,7 +55,7 @@ def carry_out(
         bad_input = request.command != "run" and all(isinstance(one, InputError) for one in outcome.failures)
         raise typer.Exit(2 if bad_input else 1)
     if outcome.breaches:
-        raise typer.Exit(LIMIT_PASSED)
+        raise typer.Exit(LIMIT_EXCEEDED)
 
 
 def _show_plan(outcome: "Outcome") -> None:

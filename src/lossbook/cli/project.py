@@ -68,6 +68,9 @@ def serve(file: ProjectFile = DEFAULT, **options: Any) -> None:
     Example:
       lossbook serve lossbook.toml
     """
+    from lossbook.flows.server import silence_telemetry
+
+    silence_telemetry()
     from lossbook.flows.project.serving import serve_project
 
     serve_project(file, options, announce=lambda text: complain(text, label=None))

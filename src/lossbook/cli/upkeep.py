@@ -9,6 +9,7 @@ import typer
 
 from lossbook.cli.options import Json, StoreFolder
 from lossbook.cli.output import as_json, complain, print_table, size, visible
+from lossbook.flows.quantities import parse_size
 from lossbook.store.folder import Store
 
 
@@ -77,7 +78,7 @@ def gc(
         complain(
             "Only what killed runs left was looked for. To take more, give --older-than or --max-size.", label="note"
         )
-    elif max_size is not None and done.kept_bytes > upkeep.parse_size(max_size):
+    elif max_size is not None and done.kept_bytes > parse_size(max_size):
         rest = "always stays, or is in use" if per_token else "always stays, or is per-token values (see --per-token)"
         complain(f"That is more than {max_size}: the rest {rest}.", label="note")
 

@@ -1,0 +1,48 @@
+"""Any failure as one message for the user."""
+
+import errno
+import re
+import traceback
+
+from lossbook.store.errors import InputError, LossbookError
+from lossbook.store.folder import Store
+
+
+def is_full_disk(error: BaseException) -> bool:
+    # DuckDB and safetensors pass on the system's words, but not its number.
+    code = getattr(error, "errno", None)
+    return code in (errno.ENOSPC, errno.EDQUOT) or (
+        not isinstance(error, LossbookError) and "No space left on device" in str(error)
+    )
+
+
+def explained(error: BaseException, store: Store, label: str) -> LossbookError:
+    """The original stays as its cause, and in the task's log in Prefect."""
+    _release(error)
+    if isinstance(error, LossbookError):
+        return error
+    if is_full_disk(error):
+        failure = LossbookError(
+            f"The disk is full. The store {store.root} is whole, and keeps every finished step. "
+            "Free some space (see `lossbook gc --help`), then run again."
+        )
+    elif isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+        failure = InputError(f"Cannot use {error.filename}: {error.strerror}. Mend its permissions, or give --store.")
+    elif type(error).__name__ == "PrefectHTTPStatusError" and re.search(r"'40[13] ", str(error)):
+        failure = LossbookError(
+            "Your Prefect server refused the login. Check PREFECT_API_KEY or PREFECT_API_AUTH_STRING."
+        )
+    else:
+        text = re.sub(r"://[^/@\s]*@", "://", str(error))  # a URL may hold a password
+        failure = LossbookError(f"{label}: {type(error).__name__}: {text} (LOSSBOOK_DEBUG=1 shows the traceback.)")
+    failure.__cause__ = error
+    return failure
+
+
+def _release(error: BaseException | None) -> None:
+    """A traceback's frames hold the model that failed, which must be freed before the next one loads."""
+    seen: set[int] = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__

@@ -1,0 +1,21 @@
+"""Durations and sizes as people write them."""
+
+import re
+
+from lossbook.store.errors import InputError
+
+SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+
+
+def parse_duration(text: str, name: str) -> float:
+    found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([smhdw])\s*|0", text, re.IGNORECASE)
+    if not found:
+        raise InputError(f"{name} is {text!r}. Give a number with s, m, h, d or w, as in 30d.")
+    return float(found[1]) * SECONDS[found[2].lower()] if found[1] else 0.0
+
+
+def parse_size(text: str) -> int:
+    found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", text.lower())
+    if not found:
+        raise InputError(f"--max-size is {text!r}. Give a size, as in 500MB or 20GiB.")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
