@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Most modules are never imported, so compiling them all would only double the time.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 
 .PHONY: demo test test-slow lint wheel-check
 
@@ -30,7 +31,9 @@ wheel-check: .venv/installed-dev
 	touch $@
 
 # Triton is for the kernel's tests. It stays out of site-packages, where transformers would import it in every run.
-.venv/installed-dev: .venv/installed
+.venv/installed-dev: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	@echo "Installing lossbook and the test tools into .venv; the first time takes a few minutes."
 	$(INSTALL) --editable '.[dev]'
 	if [ "$$(uname)" = Linux ]; then $(INSTALL) --no-deps --upgrade --target .venv/triton triton; fi
-	touch $@
+	touch .venv/installed $@

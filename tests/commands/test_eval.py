@@ -301,8 +301,8 @@ def test_two_corpora_stay_apart_in_the_lineage_and_a_name_that_is_not_utf8_harms
         cli("eval", "alpha", "--data", name, "--protocol", "documents")
     with pytest.raises(lossbook.InputError):
         lossbook.evaluate("alpha", "missing\udce9.txt")
-    assert "tw?" not in cli("lineage", "one.jsonl").out
-    assert [row["dataset"] for row in cli.sql("FROM perplexity ORDER BY dataset")] == ["one.jsonl", "tw?.jsonl"]
+    assert "xe9" not in cli("lineage", "one.jsonl").out
+    assert [row["dataset"] for row in cli.sql("FROM perplexity ORDER BY dataset")] == ["one.jsonl", "tw\\xe9.jsonl"]
     assert len(cli.sql("FROM runs")) == 3
 
 
