@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Most modules are never imported, so compiling them all would only double the time.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+# On all cores, which pip does not use. Some packages ship files that do not compile.
+COMPILE := $(BIN)/python -m compileall -qq -j 0 .venv/lib catalog flows src store tasks >/dev/null 2>&1 || true
 
 .PHONY: demo test test-slow lint wheel-check
 
@@ -28,6 +29,7 @@ wheel-check: .venv/installed-dev
 	$(PYTHON) -m venv .venv
 	@echo "Installing lossbook and its dependencies into .venv; the first time takes a few minutes."
 	$(INSTALL) --editable .
+	@$(COMPILE)
 	touch $@
 
 # Triton is for the kernel's tests. It stays out of site-packages, where transformers would import it in every run.
@@ -36,4 +38,5 @@ wheel-check: .venv/installed-dev
 	@echo "Installing lossbook and the test tools into .venv; the first time takes a few minutes."
 	$(INSTALL) --editable '.[dev]'
 	if [ "$$(uname)" = Linux ]; then $(INSTALL) --no-deps --upgrade --target .venv/triton triton; fi
+	@$(COMPILE)
 	touch .venv/installed $@

@@ -4,11 +4,12 @@ python benchmarks/tokenizing.py [--rounds N] [--megabytes N]
 
 The text is the Python source on this machine: the standard library, then the installed packages. Nothing in the first
 size is repeated, since repeats would flatter a tokenizer that remembers words. The larger size numbers its copies.
+Each side also runs on one line, which gives the time that it needs to start.
 """
 
 import argparse
-import hashlib
 import itertools
+import statistics
 import sys
 import sysconfig
 from pathlib import Path
@@ -19,8 +20,8 @@ from workbench import lossbook, megabytes, workbench
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ONE_CALL = """
 import sys, numpy, transformers
-ids = transformers.AutoTokenizer.from_pretrained(sys.argv[1])(open("small.txt").read(), verbose=False).input_ids
-numpy.array(ids, "<u2").tofile("theirs.bin")
+ids = transformers.AutoTokenizer.from_pretrained(sys.argv[1])(open(sys.argv[2]).read(), verbose=False).input_ids
+numpy.array(ids, "<u2").tofile(f"{sys.argv[2]}.theirs.bin")
 """
 
 
@@ -44,23 +45,35 @@ def main() -> None:
     stores = itertools.count()
 
     def ours(file: str):
-        return lossbook("tokenize", file, "--tokenizer", TOKENIZER, "--out", "ours.bin", "--store", f"s{next(stores)}")
+        out, store = f"{file}.ours.bin", f"s{next(stores)}"
+        return lossbook("tokenize", file, "--tokenizer", TOKENIZER, "--out", out, "--store", store)
+
+    def one_call(file: str):
+        return run_child([sys.executable, "-c", ONE_CALL, TOKENIZER, file])
 
     with workbench():
         Path("small.txt").write_text(text := source_text(options.megabytes * 10**6))
         with Path("large.txt").open("w") as large:
             large.writelines(text.replace("\n\n\n", f"\n# {copy}\n") for copy in range(10))
+        Path("line.txt").write_text(text[:80])
         lossbook("server", "ui")
         sides = {
-            "one call": lambda: run_child([sys.executable, "-c", ONE_CALL, TOKENIZER]),
+            "one call, start": lambda: one_call("line.txt"),
+            "one call": lambda: one_call("small.txt"),
             "ours": lambda: ours("small.txt"),
+            "ours, start": lambda: ours("line.txt"),
         }
         timings = interleave(sides, options.rounds, warm_up=False)
-        if len({hashlib.sha256(Path(name).read_bytes()).digest() for name in ("ours.bin", "theirs.bin")}) > 1:
+        if Path("small.txt.ours.bin").read_bytes() != Path("small.txt.theirs.bin").read_bytes():
             raise SystemExit("the ids differ")
+        theirs, mine = (
+            [a - b for a, b in zip(timings.seconds[name], timings.seconds[f"{name}, start"], strict=True)]
+            for name in ("one call", "ours")
+        )
+        ratio = statistics.median(a / b for a, b in zip(theirs, mine, strict=True))
         print(
-            f"{options.megabytes} MB, whole commands, server up: "
-            f"{timings.ratio('one call', 'ours'):.2f} times as fast; same ids"
+            f"{options.megabytes} MB, same ids: {ratio:.2f} times as fast without each side's start, "
+            f"{timings.ratio('one call', 'ours'):.2f} with it (server up)"
         )
         for name, child in timings.results.items():
             print(f"  {name}: {timings.median(name):.1f} s, {megabytes(child.peak_bytes)}")
