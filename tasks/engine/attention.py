@@ -82,7 +82,7 @@ def _attend(
 
 def _equal_lengths(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, length: int, scale: float) -> torch.Tensor:
     q, k, v = (tensor.unflatten(1, (-1, length)).transpose(0, 1) for tensor in (q, k, v))
-    if length >= attention_cpu.SHORTEST and suits_onednn(q):
+    if length >= attention_cpu.SHORTEST and suits_onednn(q, attention_cpu.LEAST_GAIN):
         return attention_cpu.attend(q, k, v, scale).flatten(0, 1)
     groups = q.shape[1] // k.shape[1]
     if groups > 1 and q.device.type != "cpu" and not _has_flash(q, v):

@@ -4,6 +4,7 @@ import torch
 
 from lossbook.tasks.engine.matmul import onednn
 
+LEAST_GAIN = 1.2  # Where oneDNN's products are not this much faster, SDPA does as well.
 SHORTEST = 192  # Below this length the calls cost more than they save.
 STEP = 32  # oneDNN compiles a kernel for each shape, so lengths are rounded up to a multiple of this.
 

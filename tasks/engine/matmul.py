@@ -21,22 +21,23 @@ def pack(weight: torch.Tensor, rows: int = 1024) -> torch.Tensor:
     return packed
 
 
-def suits_onednn(weight: torch.Tensor) -> bool:
-    return weight.device.type == "cpu" and weight.dtype == torch.float32 and onednn_is_faster()
+def suits_onednn(weight: torch.Tensor, least_gain: float = 0.85) -> bool:
+    """Where the bare products are level, packed weights and fused activations still put oneDNN ahead."""
+    return weight.device.type == "cpu" and weight.dtype == torch.float32 and onednn_gain() > least_gain
 
 
 @functools.cache
-def onednn_is_faster() -> bool:
-    """Timed once in a process, in about 20 ms. The margin keeps the choice steady where the two are level."""
+def onednn_gain() -> float:
+    """Its speed over that of torch's default, or 0 if it cannot be used. Timed once in a process, in about 20 ms."""
     x = torch.arange(384 * 384, dtype=torch.float32, device="cpu").sin().view(384, 384)
     try:
         # Some builds compute float32 products in bfloat16 when an environment variable says so.
         if not torch.allclose(onednn(x, pack(x)), x @ x.T, atol=2e-3):
-            return False
+            return 0.0
     except (AttributeError, RuntimeError):  # A build without oneDNN.
-        return False
+        return 0.0
     times = [(_seconds(lambda: onednn(x, x)), _seconds(lambda: x @ x.T)) for _ in range(8)]
-    return 1.2 * min(ours for ours, _ in times) < min(default for _, default in times)
+    return min(default for _, default in times) / min(ours for ours, _ in times)
 
 
 def _seconds(work: Callable[[], object]) -> float:

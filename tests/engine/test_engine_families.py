@@ -32,7 +32,7 @@ def test_results_do_not_depend_on_the_batch_size(family, owned, batch_tokens):
 def test_long_windows_score_the_same_with_either_matrix_library(family, onednn, monkeypatch):
     if onednn and not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(matmul, "onednn_is_faster", lambda: onednn)
+    monkeypatch.setattr(matmul, "onednn_gain", lambda: 2.0 * onednn)
     model, windows = build(family, max_position_embeddings=512), make_windows([301, 5, 301, 257, 200, 257])
     expected = [own_logits(model, window) for window in windows]
     engine = Engine(model, name=family)

@@ -106,7 +106,7 @@ def test_a_model_whose_windows_influence_each_other_is_run_one_window_at_a_time(
 
 
 def test_an_activation_is_not_fused_when_its_input_is_also_read_elsewhere(monkeypatch):
-    monkeypatch.setattr(matmul, "onednn_is_faster", torch.backends.mkldnn.is_available)
+    monkeypatch.setattr(matmul, "onednn_gain", lambda: 2.0 * torch.backends.mkldnn.is_available())
     model = build()
     mlp = model.model.layers[0].mlp
     mlp.forward = lambda x: mlp.down_proj(mlp.act_fn(gate := mlp.gate_proj(x)) * gate)
