@@ -4,6 +4,7 @@ python benchmarks/faults.py [kills] [crowd] [--kills N]
 """
 
 import argparse
+import itertools
 import json
 import math
 import os
@@ -14,6 +15,7 @@ import sys
 import time
 from pathlib import Path
 
+from measure import interleave
 from workbench import LOSSBOOK, lossbook, result_of, workbench
 
 import tiny
@@ -44,9 +46,9 @@ def kills(count: int, expected: dict) -> None:
     import lossbook.flows.orchestration
     import lossbook.tasks.engine.engine  # noqa: F401
 
-    started = time.monotonic()
-    finished(*EVAL, "--quiet", "--store", "timed")
-    seconds, rng, stages = time.monotonic() - started, random.Random(0), []
+    runs = itertools.count()
+    timings = interleave({"run": lambda: finished(*EVAL, "--quiet", "--store", f"timed-{next(runs)}")}, 3)
+    seconds, rng, stages = timings.median("run"), random.Random(0), []
     for number in range(count):
         store = ("--store", f"killed-{number}")
         pid = forked(*EVAL, "--quiet", *store)

@@ -1,10 +1,16 @@
 """Float32 matrix products on a CPU. torch's default library can be half as fast as oneDNN, which it also ships."""
 
 import functools
+import os
 import time
 from collections.abc import Callable
 
 import torch
+
+# oneDNN and torch each keep the kernels of 1,024 shapes by default. Batches of documents seldom have the same length
+# twice, so memory would grow by hundreds of megabytes. Both read their setting at the first product.
+for _capacity in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_capacity, "128")
 
 
 def onednn(
