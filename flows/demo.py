@@ -15,7 +15,7 @@ from lossbook.tasks.sources.locate import locate_source
 
 MODELS = ("distilbert/distilgpt2", "EleutherAI/pythia-70m")
 DATASET = "python-docs-and-source"
-DOCUMENTS_OF_EACH_KIND = 32
+DOCUMENTS_OF_EACH_KIND = 24
 CHARACTERS = 1500
 QUERY = f"""SELECT model, meta ->> 'kind' AS kind, count(*) AS documents,
        round(sum(d.nll_sum) / sum(d.bytes) / ln(2), 3) AS bits_per_byte
