@@ -37,7 +37,7 @@ def read_header(path: Path) -> tuple[dict[str, Entry], dict[str, Any]]:
         return {
             name: _entry(item, 8 + length, size) for name, item in header.items() if item["dtype"] in NUMPY_TYPES
         }, note
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
         raise InputError(f"{path.name} is not a whole safetensors file ({error}). Write or copy it again.") from None
 
 

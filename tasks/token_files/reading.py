@@ -78,7 +78,7 @@ def read_note(path: Path) -> dict[str, Any]:
         return read_header(path)[1]
     try:
         return parse_note((pq.read_schema(path).metadata or {}).get(NOTE.encode()) if suffix == ".parquet" else None)
-    except (pa.ArrowException, OSError, ValueError, TypeError) as error:
+    except (pa.ArrowException, OSError, ValueError, TypeError, OverflowError, RecursionError) as error:
         raise _not_tokens(path, error) from None
 
 

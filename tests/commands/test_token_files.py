@@ -154,3 +154,12 @@ def test_a_mangled_token_file_is_read_or_refused_and_nothing_else(tmp_path_facto
     with contextlib.suppress(lossbook.InputError):
         assert set(read_note(path)) == {"vocabulary", "parts"}
         assert all(row.ids.ndim == 1 for row in read_token_rows(path))
+
+
+def test_a_note_with_an_infinite_number_is_refused(tmp_path):
+    note, table = {"lossbook": '{"parts": [["a", 1e999]]}'}, pa.table({"input_ids": [[1, 2]]})
+    save_file({"input_ids": np.arange(2)}, tmp_path / "set.safetensors", note)
+    pq.write_table(table.replace_schema_metadata(note), tmp_path / "set.parquet")
+    for name in ("set.safetensors", "set.parquet"):
+        with pytest.raises(lossbook.InputError, match=name):
+            read_note(tmp_path / name)
