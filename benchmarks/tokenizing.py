@@ -9,12 +9,11 @@ Each side also runs on one line, which gives the time that it needs to start.
 
 import argparse
 import itertools
-import statistics
 import sys
 import sysconfig
 from pathlib import Path
 
-from measure import interleave, run_child
+from measure import Timings, interleave, run_child
 from workbench import lossbook, megabytes, workbench
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -66,11 +65,11 @@ def main() -> None:
         timings = interleave(sides, options.rounds, warm_up=False)
         if Path("small.txt.ours.bin").read_bytes() != Path("small.txt.theirs.bin").read_bytes():
             raise SystemExit("the ids differ")
-        theirs, mine = (
-            [a - b for a, b in zip(timings.seconds[name], timings.seconds[f"{name}, start"], strict=True)]
+        net = {
+            name: [a - b for a, b in zip(timings.seconds[name], timings.seconds[f"{name}, start"], strict=True)]
             for name in ("one call", "ours")
-        )
-        ratio = statistics.median(a / b for a, b in zip(theirs, mine, strict=True))
+        }
+        ratio = Timings(net, timings.results).ratio("one call", "ours")
         print(
             f"{options.megabytes} MB, same ids: {ratio:.2f} times as fast without each side's start, "
             f"{timings.ratio('one call', 'ours'):.2f} with it (server up)"
