@@ -41,6 +41,33 @@ def reference_data():
 
 
 @pytest.fixture(scope="session")
+def tools():
+    """The folder that `.ci/install-tools` filled. Once it is named, a missing tool fails its tests."""
+    folder = os.environ.get("LOSSBOOK_TEST_TOOLS")
+    if not folder:
+        pytest.skip("run .ci/install-tools FOLDER, and set LOSSBOOK_TEST_TOOLS to that folder")
+    return Path(folder).absolute()
+
+
+@pytest.fixture(scope="session")
+def programs(tools):
+    """The folder of llama-quantize, llama-imatrix, llama-perplexity and minio."""
+    return tools / "programs" / "bin"
+
+
+@pytest.fixture
+def compiled(tools, monkeypatch):
+    """llama-cpp-python and sentencepiece can be imported, here and in child processes."""
+    monkeypatch.syspath_prepend(tools / "python")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [str(tools / "python"), os.getenv("PYTHONPATH")])))
+
+
+@pytest.fixture
+def converter(tools, compiled):
+    return tools / "llama.cpp" / "convert_hf_to_gguf.py"
+
+
+@pytest.fixture(scope="session")
 def saved_models(tmp_path_factory):
     folder, tokenizer = tmp_path_factory.mktemp("models"), tiny.make_tokenizer()
     for seed, name in enumerate(("alpha", "beta")):
