@@ -34,13 +34,13 @@ from lossbook.tasks.engines.scorer import PLAIN
 from lossbook.tasks.models import loaded
 from lossbook.tasks.models.locate import ModelFiles
 from lossbook.tasks.models.placement import DTYPES
+from lossbook.tasks.steps.comparison_sums import summarize_comparison
 from lossbook.tasks.steps.comparisons import (
     diverge,
     diverge_live,
     match_vocabularies,
     reference_head,
     reference_states,
-    summarize_comparison,
 )
 
 

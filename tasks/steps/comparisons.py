@@ -158,29 +158,6 @@ def diverge_live(
     return _passes(store, scorer, scoring, run, put_divergences)
 
 
-@step(version=1)
-def summarize_comparison(
-    store: Store,
-    *,
-    score: Stored,
-    reference_score: Stored,
-    windows: Stored,
-    shards: list[Stored],
-    divergences: list[Stored],
-    vocabulary: Stored,
-) -> Output:
-    """A comparison: the paired differences of the units, and as its piece the table of all its tokens."""
-    from lossbook.tasks.formats.tables import read_table
-    from lossbook.tasks.scoring.divergence import divergence_facts, put_differences
-    from lossbook.tasks.scoring.sums import token_table
-
-    differences, facts = put_differences(store, score, reference_score)
-    with token_table(store, "token_kl", windows, shards, vocabulary) as table:
-        for shard in divergences:
-            table.add(read_table(store, shard))
-        return Output(differences, [table.finish()], facts | divergence_facts(store, divergences))
-
-
 def _passes(
     store: Store,
     scorer: Scorer,
