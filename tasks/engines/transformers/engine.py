@@ -11,15 +11,17 @@ import numpy as np
 import torch
 
 from lossbook.store.errors import InputError
+from lossbook.tasks.engines import softmax
+from lossbook.tasks.engines.logits import Logits
 from lossbook.tasks.engines.scorer import Losses, NonFiniteLossError, UnusableModelError, Window
-from lossbook.tasks.engines.transformers import head_choice, plain, shortcuts, softmax
+from lossbook.tasks.engines.transformers import head_choice, plain, shortcuts
 from lossbook.tasks.engines.transformers.batches import Batch
 from lossbook.tasks.engines.transformers.body import Body
 from lossbook.tasks.engines.transformers.budget import pair_budget, token_budget
 from lossbook.tasks.engines.transformers.cpu import heap
 from lossbook.tasks.engines.transformers.cpu.threads import one_worker
 from lossbook.tasks.engines.transformers.devices import upload
-from lossbook.tasks.engines.transformers.head import Head, Logits
+from lossbook.tasks.engines.transformers.head import Head
 from lossbook.tasks.engines.transformers.quiet import quiet
 from lossbook.tasks.engines.transformers.schedule import Job, Run, Schedule
 from lossbook.tasks.engines.transformers.self_check import SelfCheck

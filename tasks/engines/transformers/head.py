@@ -1,40 +1,13 @@
 """A model's output head, as plain numbers that can be applied a tile at a time."""
 
 import functools
-import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
+from lossbook.tasks.engines.logits import LOG2_E, Logits
 from lossbook.tasks.engines.transformers import float32_logits
 from lossbook.tasks.engines.transformers.cpu.matmul import onednn, pack, suits_onednn
-
-LOG2_E = math.log2(math.e)
-FLOOR = -1e30  # Stands in for a logit of -inf, which would put 0 * -inf into the entropy.
-
-
-@dataclass(frozen=True)
-class Logits:
-    """A `[tokens, ids]` matrix that need not exist. `tile(tokens, ids)` gives a fresh float32 piece of it.
-
-    Tiles are in bits (logits times log2 e), because torch's `exp2` is up to four times as fast as its `exp`.
-    """
-
-    ids: int
-    device: torch.device
-    tile: Callable[[slice, slice], torch.Tensor]
-
-    @staticmethod
-    def of(matrix: torch.Tensor) -> "Logits":
-        def tile(tokens: slice, ids: slice) -> torch.Tensor:
-            return matrix[tokens, ids].float().clamp(min=FLOOR).mul_(LOG2_E)
-
-        return Logits(matrix.shape[1], matrix.device, tile)
-
-    def whole(self) -> torch.Tensor:
-        """In nats. For a few tokens only."""
-        return self.tile(slice(None), slice(None)) / LOG2_E
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from lossbook.tasks.engines.transformers import softmax
+from lossbook.tasks.engines import softmax
 from lossbook.tasks.engines.transformers.head import Head
 from lossbook.tasks.engines.transformers.self_check import succeeds
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from lossbook.tasks.engines.transformers.softmax import KL_RESOLUTION
+from lossbook.tasks.engines.softmax import KL_RESOLUTION
 
 TOKENS_AT_ONCE = 128
 

@@ -7,11 +7,12 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from lossbook.tasks.engines.logits import FLOOR
 from lossbook.tasks.engines.scorer import Window, model_error
 from lossbook.tasks.engines.transformers.batches import Batch
 from lossbook.tasks.engines.transformers.body import Body
 from lossbook.tasks.engines.transformers.devices import empty_cache, is_out_of_memory
-from lossbook.tasks.engines.transformers.head import FLOOR, Head
+from lossbook.tasks.engines.transformers.head import Head
 
 LENGTH = 8
 SHARED = 4  # The first two windows start with this many equal ids.

@@ -7,8 +7,8 @@ import transformers
 import lossbook
 from lossbook.flows.jobs.compare import Comparison
 from lossbook.flows.runtime.options import EvalOptions, checked
+from lossbook.tasks.engines import softmax
 from lossbook.tasks.engines.scorer import DEFAULT_ENGINE
-from lossbook.tasks.engines.transformers import softmax
 from lossbook.tasks.models import placement
 
 pytestmark = pytest.mark.usefixtures("without_prefect")

@@ -9,10 +9,11 @@ import pytest
 import torch
 from engine_models import IDS, assert_scores, build, make_windows, own_logits
 
-from lossbook.tasks.engines.transformers import attention, head_choice, shortcuts, softmax
+from lossbook.tasks.engines import softmax
+from lossbook.tasks.engines.logits import Logits
+from lossbook.tasks.engines.transformers import attention, head_choice, shortcuts
 from lossbook.tasks.engines.transformers.check import check_paths, sample_windows
 from lossbook.tasks.engines.transformers.engine import Engine, Shortcut
-from lossbook.tasks.engines.transformers.head import Logits
 
 ROOT = Path(__file__).parents[3]
 WINDOWS = sample_windows(np.random.default_rng(0).integers(0, IDS, 200), 48)

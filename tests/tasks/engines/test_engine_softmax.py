@@ -3,7 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lossbook.tasks.engines.transformers import softmax
+from lossbook.tasks.engines import softmax
 from lossbook.tasks.engines.transformers.cpu import attention as cpu_attention
 from lossbook.tasks.engines.transformers.head import Head
 

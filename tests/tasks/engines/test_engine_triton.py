@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from lossbook.tasks.engines.transformers import head_choice, softmax
-from lossbook.tasks.engines.transformers.head import Head, Logits
+from lossbook.tasks.engines import softmax
+from lossbook.tasks.engines.logits import Logits
+from lossbook.tasks.engines.transformers import head_choice
+from lossbook.tasks.engines.transformers.head import Head
 
 # transformers imports Triton wherever it can, at a cost to every run. Beside a CPU torch it is best kept off the path.
 ASIDE = Path(sys.prefix) / "triton"

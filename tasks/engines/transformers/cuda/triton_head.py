@@ -8,8 +8,9 @@ import torch
 import triton
 import triton.language as tl
 
-from lossbook.tasks.engines.transformers.head import LOG2_E, Head
-from lossbook.tasks.engines.transformers.softmax import rows_from
+from lossbook.tasks.engines.logits import LOG2_E
+from lossbook.tasks.engines.softmax import rows_from
+from lossbook.tasks.engines.transformers.head import Head
 
 BLOCKS = {"BLOCK_TOKENS": 128, "BLOCK_IDS": 128, "BLOCK_WIDTH": 64}
 LAUNCH = {"num_warps": 8, "num_stages": 3}

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
-from lossbook.tasks.engines.transformers.head import Logits
+from lossbook.tasks.engines.logits import Logits
 
 # Tokens by ids. On a CPU a tile stays in the cache; on a GPU it is large enough to hide the kernel launches.
 TILES = {"cpu": (1024, 256), "mps": (2048, 8192), "cuda": (4096, 8192)}
@@ -23,7 +23,7 @@ def losses(logits: Logits, targets: torch.Tensor, vocabulary: int | None = None)
 
     With `p = log_softmax(logits)`, they are `-p[target]`, `-(p.exp() * p).sum()` and `p[target] == p.max()`.
     """
-    height, width = _tile_shape(targets)
+    height, width = _tile_shape(targets, logits)
     parts = []
     for tokens in _pieces(len(targets), height):
         sums = _Sums(targets[tokens], width, min(logits.ids, vocabulary or logits.ids))
@@ -40,7 +40,7 @@ def divergence(
 
     KL and the top ids are taken over the first `shared` ids.
     """
-    height, width = _tile_shape(targets)
+    height, width = _tile_shape(targets, logits, reference)
     ends = [min(source.ids, vocabulary or source.ids) for source in (logits, reference)]
     shared = min(shared, *ends)
     parts = []
@@ -130,8 +130,11 @@ def _merge(
     return peak, (totals * decays).sum(0), ((moments + shifts * totals) * decays).sum(0)
 
 
-def _tile_shape(targets: torch.Tensor) -> tuple[int, int]:
-    return TILES.get(targets.device.type, TILES["cuda"])
+def _tile_shape(targets: torch.Tensor, *sources: Logits) -> tuple[int, int]:
+    """Where only a few rows come at a time, tiles are as much wider as they are lower."""
+    height, width = TILES.get(targets.device.type, TILES["cuda"])
+    rows = min(height, *(source.rows or height for source in sources))
+    return rows, width * (height // rows)
 
 
 def _pieces(stop: int, size: int, start: int = 0) -> Iterator[slice]:
