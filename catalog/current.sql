@@ -1,5 +1,6 @@
--- A row is a slot and the places of the things that it names. Its newest entry is current, but of rows that differ in
--- nothing but their places, only one is shown. Forgetting a score hides the entries made before then.
+-- A row is a slot, the places of the things that it names, and the step that its model was given. Its newest entry is
+-- current, but of rows that differ in nothing but those, only one is shown.
+-- Forgetting a score hides the entries made before then.
 CREATE TEMP TABLE standing AS
 WITH forgotten AS (
     SELECT score_id, max(run_at) AS until FROM internal.entries WHERE kind = 'forget' GROUP BY ALL
@@ -9,7 +10,7 @@ WITH forgotten AS (
     FROM internal.mentions LEFT JOIN places USING (sighting) WHERE namespace IS NOT NULL GROUP BY entry_id
 ), newest AS (
     SELECT entry_id, e.kind, e.slot, e.digest, e.merged_from, e.run_at, contents,
-        hash(e.kind, e.slot, places) AS row_key,
+        hash(e.kind, e.slot, places, given_step) AS row_key,
         coalesce(e.run_at > own.until, true) AND coalesce(e.run_at > reference.until, true) AS is_kept,
         -- A long run repeats the registrations that it began with, and must not undo what was registered meanwhile.
         CASE WHEN e.kind = 'registration' THEN [
@@ -19,7 +20,7 @@ WITH forgotten AS (
         is_kept AND row_number() OVER (
             PARTITION BY row_key ORDER BY is_kept DESC, knows DESC, e.run_at DESC, e.position DESC
         ) = 1 AS is_newest
-    FROM internal.entries e LEFT JOIN named USING (entry_id)
+    FROM internal.entries e LEFT JOIN named USING (entry_id) LEFT JOIN trainings USING (entry_id)
     LEFT JOIN forgotten own ON own.score_id = e.score_id
     LEFT JOIN forgotten reference ON reference.score_id = e.reference_score_id
 )

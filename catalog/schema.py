@@ -28,7 +28,7 @@ def view_statements() -> list[str]:
 @functools.cache
 def schema_digest() -> str:
     """Changes with any file that decides its rows, so that a catalog written by another release is rebuilt."""
-    files = [*sorted(_FOLDER.glob("*.sql")), _FOLDER / "entries.py", _FOLDER / "places.py"]
+    files = [*sorted(_FOLDER.glob("*.sql")), *(_FOLDER / f"{name}.py" for name in ("entries", "places", "experiments"))]
     return digest_of([[path.read_text() for path in files], _view_scripts()])
 
 

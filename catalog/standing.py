@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import duckdb
 
+from lossbook.catalog.experiments import name_experiments
 from lossbook.catalog.places import Place, Sighting, names_of, places_of
 from lossbook.catalog.schema import script
 
@@ -19,6 +20,7 @@ def settle(connection: duckdb.DuckDBPyConnection) -> None:
     ]
     everywhere = [place for _, places in contests for place in places]
     _table(connection, "places", ((one.key, str(number)) for number, place in enumerate(everywhere) for one in place))
+    connection.execute(script("trainings.sql"))
     current = {key for (key,) in connection.execute(script("current.sql")).fetchall()}
     names: list[tuple[int, str]] = []
     if split := [(namespace, places) for namespace, places in contests if len(places) > 1]:
@@ -30,6 +32,7 @@ def settle(connection: duckdb.DuckDBPyConnection) -> None:
             names += [(one.key, name) for place, name in zip(places, chosen, strict=True) for one in place]
     _table(connection, "names", names)
     connection.execute(script("names.sql"))
+    name_experiments(connection)
     connection.execute("CREATE TEMP TABLE derived (entry_id BIGINT, text VARCHAR)")
     if connection.execute("SELECT 1 FROM internal.entries WHERE is_format_1 LIMIT 1").fetchone():
         connection.execute(script("corrections.sql"))

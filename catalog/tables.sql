@@ -23,7 +23,8 @@ CREATE TABLE internal.entries (
     entry_id BIGINT, kind VARCHAR, slot VARCHAR, digest VARCHAR, record_id VARCHAR, given JSON, body JSON,
     score_id VARCHAR, reference_score_id VARCHAR, origin VARCHAR, merged_from VARCHAR, is_format_1 BOOLEAN,
     first_at TIMESTAMPTZ, run_id VARCHAR, run_at TIMESTAMPTZ, position INTEGER, host VARCHAR, root VARCHAR,
-    row_id UBIGINT DEFAULT 0, is_current BOOLEAN DEFAULT false, renames VARCHAR, derived_warnings VARCHAR DEFAULT '[]'
+    row_id UBIGINT DEFAULT 0, is_current BOOLEAN DEFAULT false, renames VARCHAR, derived_warnings VARCHAR DEFAULT '[]',
+    experiment VARCHAR, training_step BIGINT
 );
 -- The names in each entry's body. See places.py.
 CREATE TABLE internal.mentions (

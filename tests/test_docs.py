@@ -35,6 +35,8 @@ def world(tmp_path_factory):
     folder, tokenizer = tmp_path_factory.mktemp("world"), tiny.make_tokenizer()
     files, chat = folder / "files", [{"role": "user", "content": "a cat"}, {"role": "assistant", "content": "a dog"}]
     tiny.make_model(files / "smol-w4", seed=9, tokenizer=tokenizer, context=2048)
+    for step in (100, 200):
+        tiny.make_model(files / "run" / f"checkpoint-{step}", seed=step, tokenizer=tokenizer, context=2048)
     (files / "notes.txt").write_text(tiny.prose(1000))
     tiny.write_jsonl(files / "corpus.jsonl", [{"domain": "ab"[n % 2], "text": tiny.prose(150, n)} for n in range(30)])
     tiny.write_jsonl(files / "chat.jsonl", [{"messages": chat}] * 2)

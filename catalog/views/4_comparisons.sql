@@ -48,7 +48,9 @@ SELECT
     warnings,
     body -> 'columns' AS columns,
     origin,
-    body ->> 'reference_dtype' AS reference_dtype
+    body ->> 'reference_dtype' AS reference_dtype,
+    experiment,
+    training_step AS step
 FROM sums;
 
 CREATE VIEW comparisons AS

@@ -22,7 +22,7 @@ from lossbook.flows.runtime.options import (
 from lossbook.flows.runtime.request import Request
 from lossbook.flows.runtime.runner import Job, Runner, possible
 from lossbook.flows.stages.overlap import overlap_entries
-from lossbook.flows.stages.scores import Evaluation, data_for, named_models
+from lossbook.flows.stages.scores import Evaluation, at_step, data_for, named_models
 from lossbook.flows.stages.tokens import Vocabulary, vocabulary_of
 from lossbook.flows.stages.windows import EvalData, Windows
 from lossbook.store.artifacts import Stored
@@ -132,7 +132,7 @@ class Comparison:
                 digest=record.output.digest,
                 record_id=record.id,
                 cached=runner.is_hit(record, *divergences),
-                body=body | ({"columns": windows.columns} if windows.columns else {}),
+                body=body | model.model.training.body | ({"columns": windows.columns} if windows.columns else {}),
             )
             return [*entries, entry, *_overlap(runner, windows, model)]
 
@@ -251,7 +251,7 @@ def compare_request(
         # Names are for the models; with one more than those, the first is the reference's.
         own_name, others = (names[:1], names[1:]) if len(names) == len(models) + 1 else ([], names)
         (first,) = named_models(inputs, [reference], own_name)
-        rest = named_models(inputs, models, others)
+        rest = at_step(named_models(inputs, models, others), options)
         if any(one.name == first.name and one.digest != first.digest for one in rest):
             raise InputError(f"The reference is called {first.name} too. Give --name another name.")
         comparisons = []

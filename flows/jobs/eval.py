@@ -9,7 +9,7 @@ from lossbook.flows.runtime.inputs import Inputs
 from lossbook.flows.runtime.options import EvalOptions, Spec, checked, listed
 from lossbook.flows.runtime.request import Outcome, Request
 from lossbook.flows.runtime.runner import Job
-from lossbook.flows.stages.scores import Evaluation, data_for, named_models
+from lossbook.flows.stages.scores import Evaluation, at_step, data_for, named_models
 from lossbook.store.errors import InputError
 from lossbook.store.exports import check_target
 from lossbook.tasks.models.locate import ModelFiles
@@ -22,7 +22,7 @@ def eval_request(models: Sequence[Spec | ModelFiles], data: Sequence[Spec | Sour
 
     def jobs(inputs: Inputs) -> Iterator[Job]:
         sources = output.checked_sources(inputs, data)
-        for model in named_models(inputs, models, listed(options.get("name"))):
+        for model in at_step(named_models(inputs, models, listed(options.get("name"))), options):
             for source in sources:
                 evaluation = Evaluation.of(model, data_for(inputs, model, source, options), options)
                 yield evaluation.job(hand_out="out" in options)

@@ -15,6 +15,7 @@ from lossbook.flows.runtime.options import (
     ReferenceOptions,
     ScoreOptions,
     SetOptions,
+    StepOptions,
     checked,
     declared,
     pick,
@@ -56,11 +57,11 @@ class Dataset(_table_of(ReadOptions)):  # type: ignore[misc]
     source: str
 
 
-class Model(Table):
+class Model(_table_of(StepOptions)):  # type: ignore[misc]
     path: str
     base: str | None = None
     calibration: str | None = None
-    tags: dict[str, str | int | float | bool] = {}
+    tags: dict[str, str | int | float | bool] = {}  # noqa: RUF012 (pydantic copies it)
 
 
 class Calibration(_table_of(SetOptions)):  # type: ignore[misc]

@@ -20,13 +20,14 @@ from lossbook.flows.runtime.options import (
     ReadOptions,
     SetOptions,
     Spec,
+    StepOptions,
     TraceOptions,
     checked,
     pick,
 )
 from lossbook.flows.runtime.request import Outcome, Request
 from lossbook.flows.runtime.runner import Job, Runner
-from lossbook.flows.stages.scores import Evaluation, data_for, placement_of
+from lossbook.flows.stages.scores import Evaluation, at_step, data_for, placement_of
 from lossbook.flows.stages.windows import EvalData
 from lossbook.store.errors import InputError, LossbookError
 from lossbook.store.folder import local_folder
@@ -117,7 +118,11 @@ class _Jobs:
             if found.is_empty:
                 self._inputs.notes.append(f"models.{key}: nothing matches {model.path} yet.")
             self._failed += [_failing(f"models.{key}", error, model=one) for one, error in found.failed.items()]
-            models[key] = found
+            try:
+                models[key] = replace(found, ready=at_step(found.ready, pick(model.options, StepOptions)))
+            except InputError as error:
+                self._failed.append(_failing("project", InputError(f"models.{key}: {error}")))
+                models[key] = replace(found, ready=[], waiting=[key])
         return models
 
     def _chosen(self, keys: list[str] | None) -> list[ModelFiles]:

@@ -159,7 +159,12 @@ class RunOptions(StoreOptions, _TrustOptions, total=False):
     quiet: Annotated[bool, Option("Show no progress.", in_file=False)]
 
 
-class ResultOptions(TypedDict, total=False):
+class StepOptions(TypedDict, total=False):
+    experiment: Annotated[str | None, Option("The training run. Default: the folder above a checkpoint.", "NAME")]
+    step: Annotated[int | None, Option("The training step. Default: from trainer_state.json, or the name.", "N", 0)]
+
+
+class ResultOptions(StepOptions, total=False):
     name: Annotated[str | Sequence[str] | None, Option("The model's name in results; once for each model.", "NAME")]
     out: Annotated[Spec | None, Option("Write the losses as a .parquet table or a .safetensors matrix.", "FILE")]
     unit: Annotated[

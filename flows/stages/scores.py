@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from lossbook.flows.runtime.inputs import Inputs, model_entries, name_entry
-from lossbook.flows.runtime.options import LoadOptions, Spec, TraceOptions
+from lossbook.flows.runtime.options import LoadOptions, Spec, StepOptions, TraceOptions
 from lossbook.flows.runtime.runner import Job, Runner
 from lossbook.flows.stages.windows import EvalData, Windows
 from lossbook.store.artifacts import Stored
@@ -21,6 +21,7 @@ from lossbook.tasks.models import loaded
 from lossbook.tasks.models.engine_spec import engine_spec
 from lossbook.tasks.models.locate import ModelFiles
 from lossbook.tasks.models.placement import Placement, resolve_dtype
+from lossbook.tasks.models.training import MAX_STEP
 from lossbook.tasks.sources.locate import Source
 from lossbook.tasks.steps.scores import score, summarize
 
@@ -52,8 +53,8 @@ class Evaluation:
 
     @property
     def names(self) -> dict[str, Any]:
-        """What tells one row of `perplexity` from another."""
-        return {
+        """What tells one row of `perplexity` from another. A model in memory has no place, but may have a step."""
+        return (self.model.training.body if self.model.digest in loaded.in_memory else {}) | {
             "model": self.model.name,
             "dataset": self.data.source.name,
             "protocol": self.data.options["protocol"],
@@ -105,7 +106,8 @@ class Evaluation:
         if losses[0].details.get("head") == "own logits":
             runner.notes.append(f"{self.model.name}: the tiled head failed its check, so its own logits were used.")
         given = (*self.model.notes, *self.data.tokenizer.notes, *self.data.source.notes)
-        body = self.names | self.digests | runner.warnings(*own, *given)
+        own += self.model.training.notes(self.model.name)
+        body = self.names | self.digests | self.model.training.body | runner.warnings(*own, *given)
         body |= {
             "score_id": summary.facts["score_id"],
             "origins": self.origins,
@@ -191,3 +193,17 @@ def named_models(inputs: Inputs, specs: Sequence[Spec | ModelFiles], names: Sequ
         raise InputError("Each --name must be different, and not empty, or one row would replace another.")
     models = [inputs.model(spec) for spec in specs]
     return [replace(model, name=name) for model, name in zip(models, names, strict=True)] if names else models
+
+
+def at_step(models: list[ModelFiles], options: StepOptions) -> list[ModelFiles]:
+    """The models with the experiment and the step that were given."""
+    experiment, step = options.get("experiment"), options.get("step")
+    if step is not None and len(models) > 1:
+        raise InputError(f"There are {len(models)} models and one step. Score each by itself, or drop the step.")
+    if step is not None and not 0 <= step <= MAX_STEP:
+        raise InputError(f"The step is {step}. Give a whole number from 0 to {MAX_STEP}.")
+    if experiment is not None and not (isinstance(experiment, str) and experiment.strip() and experiment.isprintable()):
+        raise InputError(f"The experiment is {experiment!r}. Give a name, as one line of text.")
+    given: dict[str, Any] = {"experiment": experiment} if experiment else {}
+    given |= {} if step is None else {"step": step}
+    return [replace(one, training=replace(one.training, **given, is_given=True)) if given else one for one in models]

@@ -4,7 +4,7 @@ The checks run from cheap to expensive: the config, then the tokenizer, then the
 refused is refused before its weights are fetched or hashed.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from lossbook.tasks.models.own_code import code_files, needs_trust
 from lossbook.tasks.models.places import IncompleteCheckpointError, Place, open_place
 from lossbook.tasks.models.quantization import quantization_of
 from lossbook.tasks.models.tokenizer_files import TokenizerFiles, find_tokenizer
+from lossbook.tasks.models.training import Training, training_of
 from lossbook.tasks.models.weights import ADAPTER_WEIGHTS, MODEL_WEIGHTS, find_weights
 
 __all__ = ["IncompleteCheckpointError", "ModelFiles", "TokenizerFiles", "locate_model", "locate_tokenizer"]
@@ -60,6 +61,7 @@ class ModelFiles(Outside):
     accounted: bool | None = True  # whether transformers alone applies all of it; None if only transformers can tell
     libraries: tuple[str, ...] = ()  # distributions, beside transformers, whose versions define its result
     notes: tuple[str, ...] = ()
+    training: Training = field(default_factory=Training)
 
     def require_window(self, length: int) -> None:
         if self.unread_window and length > self.unread_window:
@@ -74,7 +76,7 @@ def locate_model(spec: str, *, base: Path, trust_remote_code: bool = False, allo
     """Find a Hub id (`name@revision`), a folder, a GGUF file or a PEFT adapter. Paths are relative to `base`."""
     with open_place(spec, base) as place:
         if ADAPTER_CONFIG not in place.files:
-            return _whole_model(place, trust_remote_code, allow_pickle)
+            return replace(_whole_model(place, trust_remote_code, allow_pickle), training=training_of(place))
         with open_place(_base_of(place, base), base) as beneath:
             if ADAPTER_CONFIG in beneath.files and not _is_whole(place):
                 raise InputError(f"The base of the adapter {place.name} is an adapter too. Merge that one first.")
@@ -218,6 +220,7 @@ def _adapted(place: Place, model: ModelFiles) -> ModelFiles:
         location=place.location,
         adapter=place.folder,
         base=model,
+        training=training_of(place),
         tokenizer=tokenizer or model.tokenizer,
         quantization=f"{model.quantization} + {method}" if model.quantization else method,
         size=model.size + weights.size,

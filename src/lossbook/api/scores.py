@@ -46,6 +46,8 @@ class Score:
     warnings: list[str] = field(default_factory=list, hash=False)
     columns: dict[str, Any] | None = field(default=None, hash=False)
     origin: str | None = None
+    experiment: str | None = None
+    step: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +80,8 @@ class Comparison:
     warnings: list[str] = field(default_factory=list, hash=False)
     columns: dict[str, Any] | None = field(default=None, hash=False)
     origin: str | None = None
+    experiment: str | None = None
+    step: int | None = None
 
 
 @overload
