@@ -36,6 +36,8 @@ TOKENS = {"eval": 20_000_000, "compare": 2_000_000}
 class Device:
     """A scorer. Its values depend on the window, so that no two shards share a file, and compress as real ones do."""
 
+    device = torch.device("cpu")
+
     def __init__(self, speed: float) -> None:
         self.speed, self.details = speed, {"device": "simulated"}
         self.head = Head(torch.zeros(8, WIDTH, dtype=torch.bfloat16), None, 1.0, None)

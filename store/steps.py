@@ -45,7 +45,7 @@ class Step(Generic[P]):
 
     function: Callable[Concatenate[Store, P], Result]
     version: int
-    libraries: tuple[str, ...]
+    libraries: tuple[str, ...] | None
     each: tuple[str, ...]
     added: tuple[str, ...] = ()
 
@@ -61,8 +61,9 @@ class Step(Generic[P]):
         bound = self.signature.bind(None, *args, **kwargs)
         bound.apply_defaults()
         arguments = dict(list(bound.arguments.items())[1:])
-        needed = [*self.libraries, *(name for value in arguments.values() for name in getattr(value, "libraries", ()))]
-        return Call(self, arguments, {name: library_version(name) for name in needed if self.libraries})
+        brought = (name for value in arguments.values() for name in getattr(value, "libraries", ()))
+        needed = [] if self.libraries is None else [*self.libraries, *brought]
+        return Call(self, arguments, {name: library_version(name) for name in needed})
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A worker imports its own copy, so that what the step's module keeps, such as a loaded model, is kept.
@@ -70,11 +71,12 @@ class Step(Generic[P]):
 
 
 def step(
-    *, version: int, libraries: tuple[str, ...] = (), each: tuple[str, ...] = (), added: tuple[str, ...] = ()
+    *, version: int, libraries: tuple[str, ...] | None = None, each: tuple[str, ...] = (), added: tuple[str, ...] = ()
 ) -> Callable[[Callable[Concatenate[Store, P], Result]], Step[P]]:
     """Declare a step.
 
-    `libraries` names the packages whose versions define its result; an input may add its own, such as a dequantizer.
+    `libraries` names the packages whose versions define its result. Unless it is None, arguments add their own, as an
+    engine or a dequantizer.
     `each` names list arguments of equal length. Each item then has a key and a record of its own, and the function
     yields an `Output` or a `Deferred` for each, in order. It gets only the missing items, and may batch across them.
     `added` names arguments that are newer than the step's records. At its default such an argument must give what the

@@ -33,7 +33,8 @@ SELECT
     body -> 'columns' AS columns,
     origin,
     experiment,
-    training_step AS step
+    training_step AS step,
+    coalesce(body ->> 'engine', 'transformers') AS engine
 FROM sums;
 
 CREATE VIEW perplexity AS
@@ -47,8 +48,8 @@ WHERE f.kind = 'forget' AND (f.body ->> 'doubted')::BOOLEAN AND e.record_id IS N
 GROUP BY ALL HAVING max(e.run_at) < max(f.run_at);
 
 CREATE VIEW perplexity_history AS
-SELECT s.* EXCLUDE (run_id, run_at, entry_id, row_id, is_current, warnings, columns, origin, experiment, step),
-    r.run_id, r.finished_at AS run_at, l.cached, s.warnings, s.columns, s.origin, s.experiment, s.step
+SELECT s.* EXCLUDE (run_id, run_at, entry_id, row_id, is_current, warnings, columns, origin, experiment, step, engine),
+    r.run_id, r.finished_at AS run_at, l.cached, s.warnings, s.columns, s.origin, s.experiment, s.step, s.engine
 FROM internal.score_rows s JOIN internal.lists l USING (entry_id) JOIN internal.runs r USING (list_id)
 WHERE entry_id NOT IN (SELECT entry_id FROM internal.entries JOIN internal.doubted USING (record_id));
 

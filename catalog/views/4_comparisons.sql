@@ -50,7 +50,9 @@ SELECT
     origin,
     body ->> 'reference_dtype' AS reference_dtype,
     experiment,
-    training_step AS step
+    training_step AS step,
+    coalesce(body ->> 'engine', 'transformers') AS engine,
+    coalesce(body ->> 'reference_engine', 'transformers') AS reference_engine
 FROM sums;
 
 CREATE VIEW comparisons AS

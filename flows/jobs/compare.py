@@ -30,8 +30,10 @@ from lossbook.store.errors import InputError
 from lossbook.store.keys import digest_of
 from lossbook.store.records import Record
 from lossbook.store.runs import Entry
-from lossbook.tasks.engines.scorer import PLAIN
+from lossbook.tasks.engines.options import ENGINE_OPTIONS, engine_options, options_for
+from lossbook.tasks.engines.scorer import LLAMA_CPP, PLAIN
 from lossbook.tasks.models import loaded
+from lossbook.tasks.models.engine_spec import engine_for
 from lossbook.tasks.models.locate import ModelFiles
 from lossbook.tasks.models.placement import DTYPES
 from lossbook.tasks.steps.comparison_sums import summarize_comparison
@@ -92,12 +94,16 @@ class Comparison:
 
     def job(self, model: Evaluation) -> Job:
         reference = self.reference
-        names = model.names | {"reference": reference.model.name, "reference_dtype": reference.dtype}
+        names: dict[str, Any] = model.names | {"reference": reference.model.name, "reference_dtype": reference.dtype}
+        names |= {"reference_engine": LLAMA_CPP} if reference.engine.name == LLAMA_CPP else {}
+        if reference.engine_options != options_for(reference.engine.name, model.engine_options):
+            names["options"] |= {"reference_engine_options": reference.engine_options}
         digests = model.digests | {"reference_digest": reference.model.digest}
         origins = model.origins | {"reference": reference.model.origin}
         slot = digest_of(["comparison", names])
 
         def work(runner: Runner) -> list[Entry]:
+            runner.notes += model.unused_notes if model.engine.name == reference.engine.name else ()
             windows = reference.data.windows(runner)
             if refusal := self._refusal(runner, windows.vocabulary, model):
                 raise InputError(refusal)
@@ -175,7 +181,10 @@ class Comparison:
             f"{shlex.join(['lossbook', 'eval', reference, name, '--data', data, '--protocol', 'rolling'])}"
         )
 
-    def _states(self, runner: Runner, shards: list[Stored], trim: int | None) -> tuple[Record, list[Record]]:
+    def _states(self, runner: Runner, shards: list[Stored], trim: int | None) -> tuple[Record | None, list[Record]]:
+        """No head and no states for a reference that has to run beside each model."""
+        if self.reference.engine.name == LLAMA_CPP:  # known without loading it
+            return None, []
         head = runner(reference_head(**self.reference.how))
         if True not in possible(head, "usable"):
             name, plain = self.reference.model.name, PLAIN in self.reference.engine.settings
@@ -185,15 +194,15 @@ class Comparison:
         return head, runner.each(reference_states(shards=shards, trim=trim, **self.reference.how))
 
     def _divergences(
-        self, runner: Runner, windows: Windows, model: Evaluation, head: Record, states: list[Record]
+        self, runner: Runner, windows: Windows, model: Evaluation, head: Record | None, states: list[Record]
     ) -> list[Record]:
         theirs = windows.vocabulary
         sizes = (theirs.size, self._vocabulary(runner, theirs, model).size, *_unpadded_sizes(model))
         reference, shared = self.reference, min(sizes)
         common: dict[str, Any] = model.how | {"shards": windows.record.pieces, "reference": reference.model}
         common |= {"shared": shared, "trim": windows.trim}
-        for usable in possible(head, "usable"):
-            if usable:
+        for usable in possible(head, "usable") if head else [False]:
+            if head and usable:
                 call = diverge(states=[record.output for record in states], head=head.output, **common)
             else:
                 call = diverge_live(reference_dtype=reference.dtype, reference_engine=reference.engine, **common)
@@ -227,7 +236,20 @@ def as_reference(
     fixed = {one.checkpoint_dtype for one in others if one.digest in loaded.in_memory}
     if not asked and model.digest not in loaded.in_memory and len(fixed) == 1 and fixed <= set(DTYPES):
         (asked,) = fixed
-    return Evaluation.of(model, data, options, str(asked) if asked else None)
+    engine, given = (
+        options.get("reference_engine") or data.options.get("engine"),
+        options.get("reference_engine_options"),
+    )
+    name, shared = engine_for(model, engine), engine_options(data.options.get("engine_options") or {})
+    if options.get("reference_engine") not in (None, name):
+        raise InputError(f"llama.cpp scores only GGUF files, and {model.name} is none. Drop --reference-engine.")
+    if name == LLAMA_CPP and options.get("reference_dtype"):
+        raise InputError(f"{model.name} runs under llama.cpp, in the types of its file. Drop --reference-dtype.")
+    if stray := [key for key in engine_options(given or {}) if ENGINE_OPTIONS[key].engine != name]:
+        raise InputError(f"{model.name} runs under {name}, which has no option {stray[0]}. Drop it for the reference.")
+    own = options_for(name, shared) if given is None else given
+    alone = replace(data, options={**data.options, "engine": name, "engine_options": own})
+    return replace(Evaluation.of(model, alone, options, str(asked) if asked else None), data=data)
 
 
 def compared(model: ModelFiles, reference: Evaluation, options: CompareOptions) -> Evaluation:
@@ -236,6 +258,7 @@ def compared(model: ModelFiles, reference: Evaluation, options: CompareOptions) 
     if model.context and length > model.context:
         raise InputError(f"The length {length} is above the context of {model.name}, {model.context}. Give --length.")
     apart = options.get("reference_dtype") or model.digest in loaded.in_memory or reference.dtype not in DTYPES
+    apart = apart or reference.engine.name == LLAMA_CPP
     return Evaluation.of(model, reference.data, options, None if apart else reference.dtype)
 
 

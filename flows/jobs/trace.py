@@ -13,6 +13,7 @@ from lossbook.flows.stages.windows import EvalData
 from lossbook.store.errors import InputError
 from lossbook.store.keys import digest_of
 from lossbook.store.runs import Entry
+from lossbook.tasks.engines.scorer import TRANSFORMERS
 from lossbook.tasks.models.locate import IncompleteCheckpointError, ModelFiles, TokenizerFiles
 from lossbook.tasks.steps.traces import trace
 
@@ -26,10 +27,13 @@ def trace_request(model: Spec | ModelFiles | None, data: Spec, *, index: int = 0
         source, files = inputs.source(data), _model_or_tokenizer(inputs, model, options.get("tokenizer"))
         if isinstance(files, ModelFiles):
             traced = data_for(inputs, files, source, options)
-            how = Evaluation.of(files, traced, options).how
+            evaluation = Evaluation.of(files, traced, options)
+            how, engine = evaluation.how, evaluation.engine.name
+            inputs.notes += evaluation.unused_notes
         else:
             traced = EvalData.resolve(source, files, options, model=files.name, context=None)
             how = {"model": None, "dtype": None, "placement": placement_of(options)}
+            engine = None
 
         def work(runner: Runner) -> list[Entry]:
             vocab = vocabulary_of(runner, traced.tokenizer)
@@ -42,10 +46,10 @@ def trace_request(model: Spec | ModelFiles | None, data: Spec, *, index: int = 0
             runner.need(record.output)
             for note in record.facts.get("notes") or ():
                 runner.note(f"{files.name}: {note}")
-            if how["model"] and trim:
+            if engine == TRANSFORMERS and trim:
                 runner.note("The model's own loss is over all its logits, so --trim-vocab makes the two differ.")
             body = {"protocol": windowing.protocol, "length": windowing.length, "index": index}
-            body |= {"columns": tokens.columns or None}
+            body |= {"columns": tokens.columns or None, "engine": engine}
             slot = digest_of(["trace", record.key])
             return [Entry(kind="trace", slot=slot, digest=record.output.digest, record_id=record.id, body=body)]
 
@@ -74,7 +78,7 @@ def trace_of(outcome: Outcome) -> dict[str, Any]:
         "compared": record.facts.get("compared", 0),
         "loss": loss,
         "model_loss": own,
-        "difference": None if loss is None else loss - own,
+        "difference": None if own is None else loss - own,
         "flags": record.facts["flags"],
         "positions": positions,
     }

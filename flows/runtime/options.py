@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, TypedDict, TypeVar, cast, get_args, get_origin, get_type_hints
 
 from lossbook.store.errors import InputError, suggestion
-from lossbook.tasks.engines.scorer import engine_options
+from lossbook.tasks.engines.options import Value, engine_options
+from lossbook.tasks.engines.scorer import ENGINES
 from lossbook.tasks.models.placement import DTYPES
 from lossbook.tasks.scoring.protocols import PROTOCOLS
 from lossbook.tasks.sources.options import QUOTINGS
@@ -102,10 +103,16 @@ class ScoreOptions(_WindowOptions, TokenOptions, _ModelOptions, total=False):
     detokenize: Annotated[
         str | None, Option("Apply lm-evaluation-harness's WikiText clean-up.", "wikitext", choices=["wikitext"])
     ]
-    engine_options: Annotated[
-        Mapping[str, str | bool] | None,
+    engine: Annotated[
+        str | None,
         Option(
-            "A setting of the engine. Repeatable. plain=true is the model's own forward pass, with no shortcut.",
+            "What scores GGUF files: transformers (the default), or llama.cpp's own kernels.", "NAME", choices=ENGINES
+        ),
+    ]
+    engine_options: Annotated[
+        Mapping[str, Value] | None,
+        Option(
+            "A setting of the engine. Repeatable. plain=true for transformers; for llama.cpp, as in kv_type=q8_0.",
             "KEY=VALUE",
             flag="engine-option",
             parse=engine_options,
@@ -181,6 +188,16 @@ class ReferenceOptions(TypedDict, total=False):
     reference_dtype: Annotated[
         str | DType | None,
         Option("The reference's own dtype. Without it, both sides run in the same one.", "TYPE", choices=DTYPES),
+    ]
+    reference_engine: Annotated[str | None, Option("The reference's own engine.", "NAME", choices=ENGINES)]
+    reference_engine_options: Annotated[
+        Mapping[str, Value] | None,
+        Option(
+            "For the reference, in place of every --engine-option. Repeatable.",
+            "KEY=VALUE",
+            flag="reference-engine-option",
+            parse=engine_options,
+        ),
     ]
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -16,9 +16,10 @@ from lossbook.store.keys import digest_of
 from lossbook.store.records import Record
 from lossbook.store.runs import Entry
 from lossbook.store.steps import Call
-from lossbook.tasks.engines.scorer import DEFAULT_ENGINE, EngineSpec
+from lossbook.tasks.engines.options import Value, engine_options, options_for
+from lossbook.tasks.engines.scorer import DEFAULT_ENGINE, LLAMA_CPP, EngineSpec
 from lossbook.tasks.models import loaded
-from lossbook.tasks.models.engine_spec import engine_spec
+from lossbook.tasks.models.engine_spec import engine_for, engine_spec, llama_spec
 from lossbook.tasks.models.locate import ModelFiles
 from lossbook.tasks.models.placement import Placement, resolve_dtype
 from lossbook.tasks.models.training import MAX_STEP
@@ -35,16 +36,38 @@ class Evaluation:
     placement: Placement
     data: EvalData
     engine: EngineSpec = DEFAULT_ENGINE
+    engine_options: dict[str, Value] = field(default_factory=dict)  # those that were given and can move its result
+    unused: tuple[str, ...] = ()  # flags that were given, and are for the other engine
 
     @classmethod
     def of(cls, model: ModelFiles, data: EvalData, options: LoadOptions, dtype: str | None = None) -> "Evaluation":
         """`dtype` goes before that of the data's options."""
-        model.require_window(data.options["length"] or 0)
-        placement = placement_of(options)
-        dtype = dtype_for(model, placement, dtype or data.options.get("dtype"))
-        model = replace(model, allow_hub_kernels=bool(options.get("allow_hub_kernels")))
-        engine = engine_spec(model, dtype, data.options.get("engine_options"))
-        return cls(model=model, dtype=dtype, placement=placement, data=data, engine=engine)
+        asked, given = data.options.get("engine"), engine_options(data.options.get("engine_options") or {})
+        if asked != LLAMA_CPP and (stray := options_for(LLAMA_CPP, given)):
+            raise InputError(f"The engine option {min(stray)} is for llama.cpp. Add --engine llama.cpp, or drop it.")
+        name, placement = engine_for(model, asked), placement_of(options)
+        own = options_for(name, given)
+        unused = [f"--engine-option {key}" for key in given if key not in own]
+        if name == LLAMA_CPP:
+            model, placement = replace(model, libraries=()), replace(placement, threads=int(own.pop("threads", 0)))
+            engine, dtype = llama_spec(own, placement.device), "float32"  # that of its activations and logits
+            flags = {**data.options, **options, "device": placement.device not in (None, "cpu")}
+            idle = ("dtype", "batch_tokens", "max_memory", *(() if "gpus" in dict(engine.settings) else ["device"]))
+            unused += [f"--{flag}".replace("_", "-") for flag in idle if flags.get(flag)]
+        else:
+            model.require_window(data.options["length"] or 0)
+            dtype = dtype_for(model, placement, dtype or data.options.get("dtype"))
+            model = replace(model, allow_hub_kernels=bool(options.get("allow_hub_kernels")))
+            engine = engine_spec(model, dtype, own)
+            unused += ["--engine llama.cpp"] if asked == LLAMA_CPP else []
+        how: dict[str, Any] = {"engine": engine, "engine_options": own, "unused": tuple(unused)}
+        return cls(model=model, dtype=dtype, placement=placement, data=data, **how)
+
+    @property
+    def unused_notes(self) -> list[str]:
+        why = "" if self.model.gguf_file else ", as it is not a GGUF file"
+        text = f"{self.model.name} is scored by {self.engine.name}{why}. No effect on it: {', '.join(self.unused)}."
+        return [text] if self.unused else []
 
     @property
     def how(self) -> dict[str, Any]:
@@ -59,8 +82,9 @@ class Evaluation:
             "dataset": self.data.source.name,
             "protocol": self.data.options["protocol"],
             "length": self.data.options["length"],
-            "options": self.data.variations,
+            "options": self.data.variations | ({"engine_options": self.engine_options} if self.engine_options else {}),
             "dtype": self.dtype,
+            **({"engine": LLAMA_CPP} if self.engine.name == LLAMA_CPP else {}),
         }
 
     @property
@@ -85,6 +109,7 @@ class Evaluation:
         """With `hand_out`, the per-token values must be there afterwards."""
 
         def work(runner: Runner) -> list[Entry]:
+            runner.notes += self.unused_notes
             windows = self.data.windows(runner, lambda shards, _, trim: self._losses(runner, shards, trim))
             return self.score(runner, windows, hand_out=hand_out)[1]
 

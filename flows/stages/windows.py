@@ -126,8 +126,8 @@ class EvalData:
 
     @property
     def variations(self) -> dict[str, Any]:
-        """The options in force that can change the result, beside protocol, length and dtype."""
-        apart = ("protocol", "length", "dtype", "sums_only", "shard_tokens")
+        """The options in force that can change the result, beside protocol, length, dtype and the engine's."""
+        apart = ("protocol", "length", "dtype", "engine", "engine_options", "sums_only", "shard_tokens")
         given = dict(self.options) | vars(self.reading)
         given["tokenizer"] = self.options.get("tokenizer") and self.tokenizer.name
         return {name: value for name, value in given.items() if value and name not in apart}

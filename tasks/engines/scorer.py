@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
-from lossbook.store.errors import InputError, suggestion
+from lossbook.store.errors import InputError
 
+ENGINES = TRANSFORMERS, LLAMA_CPP = "transformers", "llama.cpp"
 OF_THE_MACHINE = re.compile(
     r"memory|alloc|buffer size|cud[an]|cublas|gpu|mps|device|install|package|import|space|os error|connect|thread",
     re.IGNORECASE,
@@ -19,40 +21,25 @@ if TYPE_CHECKING:
     import torch
     from numpy.typing import NDArray
 
+    from lossbook.tasks.engines.logits import Logits
+
 
 @dataclass(frozen=True)
 class EngineSpec:
     """Which engine runs a model, with those of its settings that can move the result. It is keyed."""
 
-    name: str = "transformers"
+    name: str = TRANSFORMERS
     settings: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def libraries(self) -> tuple[str, ...]:
+        """The distributions whose versions define its results."""
+        return ("llama-cpp-python",) if self.name == LLAMA_CPP else ("transformers",)
 
 
 DEFAULT_ENGINE = EngineSpec()
 PLAIN = ("plain", "true")  # A setting: the model's own forward pass, with no shortcut.
 FLOAT32_LOGITS = ("logits", "float32")  # A setting of every 16-bit result whose logits were not rounded.
-ENGINE_OPTIONS = ("plain",)
-
-
-def engine_options(given: object) -> dict[str, bool]:
-    """From a mapping, or from flags like `plain=true`. Those at their default are left out."""
-    if isinstance(given, list | tuple) and all(isinstance(item, str) for item in given):
-        if bare := [item for item in given if "=" not in item]:
-            raise InputError(f"--engine-option {bare[0]} has no value. Write KEY=VALUE, as in plain=true.")
-        pairs = [item.split("=", 1) for item in given]
-    elif isinstance(given, Mapping):
-        pairs = [[str(key), str(value)] for key, value in given.items()]
-    else:
-        raise InputError(f"engine_options is {given!r}. Give a mapping, such as {{'plain': True}}.")
-    options: dict[str, bool] = {}
-    for key, value in ([part.strip() for part in pair] for pair in pairs):
-        if key not in ENGINE_OPTIONS:
-            raise InputError(f"There is no engine option {key!r}. {suggestion(key, ENGINE_OPTIONS)}")
-        if value.lower() not in ("true", "false"):
-            raise InputError(f"The engine option {key} is {value!r}. Give true or false.")
-        if options.setdefault(key, value.lower() == "true") != (value.lower() == "true"):
-            raise InputError(f"The engine option {key} is given as both true and false. Give it once.")
-    return {key: value for key, value in options.items() if value}
 
 
 @dataclass(frozen=True)
@@ -66,6 +53,18 @@ class Window:
     def fed(self) -> int:
         """How many ids the model reads: those before the last scored one."""
         return len(self.scored) - 1 - int(self.scored[::-1].argmax())
+
+    def check(self, name: str, embedded: int | None, predicted: int) -> None:
+        """For a model with so many ids. On the host, because an id out of range ends a process's use of a GPU."""
+        ids, scored = self.ids, self.scored
+        if ids.shape != scored.shape or scored.dtype != bool or not scored.any() or scored[0]:
+            raise ValueError("a window needs one flag for each id, with the first False and at least one True")
+        for used, size in ((ids[: self.fed], embedded), (ids[scored], predicted)):
+            if size is not None and not 0 <= used.min() <= used.max() < size:
+                raise UnusableModelError(
+                    f"{name} has {size:,} token ids, but the data has id "
+                    f"{used.min() if used.min() < 0 else used.max()}. Tokenize it with this model's tokenizer."
+                )
 
 
 @dataclass(frozen=True)
@@ -84,6 +83,17 @@ class Losses:
     delta_p: NDArray[np.float32] | None = None
     """The model's minus the reference's probability of the true token."""
 
+    @staticmethod
+    def of(rows: NDArray[np.float32], hidden: torch.Tensor | None = None) -> Losses:
+        """From the rows of `softmax.losses` or `softmax.divergence`."""
+        nll, entropy, top, *compared = rows
+        kl, same_top, delta_p = (compared[0], compared[1] > 0, compared[2]) if compared else (None, None, None)
+        return Losses(nll, entropy, top > 0, hidden, kl, same_top, delta_p)
+
+    @property
+    def is_finite(self) -> bool:
+        return all((abs(row) < math.inf).all() for row in (self.nll, self.entropy, self.kl) if row is not None)
+
 
 class Scorer(Protocol):
     """A loaded model, as the scoring steps see it."""
@@ -92,8 +102,36 @@ class Scorer(Protocol):
     def details(self) -> Mapping[str, Any]:
         """How it runs, for the record."""
 
-    def score(self, windows: Iterable[Window], *, vocabulary: int | None = None) -> Iterator[Losses]:
+    @property
+    def device(self) -> torch.device:
+        """Where its logits are."""
+
+    @property
+    def head(self) -> Any:
+        """A `Head` that gives its logits back exactly from its hidden states. Without one, a reference runs live."""
+
+    def logits(self, window: Window, vocabulary: int | None = None) -> Logits:
+        """At the window's scored positions. They are good until the next call."""
+
+    def score(
+        self, windows: Iterable[Window], *, vocabulary: int | None = None, keep_hidden: bool = False
+    ) -> Iterator[Losses]:
         """Losses for each window, lazily and in order. `vocabulary` takes the softmax over the first ids only."""
+
+    def compare(
+        self,
+        pairs: Iterable[tuple[Window, torch.Tensor]],
+        reference: Any,
+        *,
+        shared: int,
+        vocabulary: int | None = None,
+    ) -> Iterator[Losses]:
+        """`score`, and the divergence over the first `shared` ids from a reference's hidden states and `head`."""
+
+    def compare_live(
+        self, windows: Iterable[Window], reference: Scorer, *, shared: int, vocabulary: int | None = None
+    ) -> Iterator[Losses]:
+        """`compare` with a reference that runs too, under any engine."""
 
 
 class UnusableModelError(InputError):

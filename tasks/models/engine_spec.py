@@ -2,16 +2,43 @@
 
 from collections.abc import Mapping
 
+from lossbook.store.errors import InputError
 from lossbook.store.steps import library_version
-from lossbook.tasks.engines.scorer import FLOAT32_LOGITS, EngineSpec
+from lossbook.tasks.engines.llama_cpp.process import BLAS_TOKENS
+from lossbook.tasks.engines.options import Value
+from lossbook.tasks.engines.scorer import FLOAT32_LOGITS, LLAMA_CPP, TRANSFORMERS, EngineSpec
 from lossbook.tasks.engines.transformers.quantizers import DEQUANTIZABLE
 from lossbook.tasks.models import loaded
 from lossbook.tasks.models.accounted import passes_check
+from lossbook.tasks.models.llama_build import build_settings, installed_build
 from lossbook.tasks.models.locate import ModelFiles
+
+# On a CPU a larger micro-batch is no faster, and llama.cpp holds its logits twice. A GPU needs llama.cpp's default.
+CPU_MICRO_BATCH, GPU_MICRO_BATCH = 128, 512
+
+
+def engine_for(model: ModelFiles, asked: str | None) -> str:
+    return LLAMA_CPP if asked == LLAMA_CPP and model.gguf_file and not model.adapter else TRANSFORMERS
+
+
+def llama_spec(options: Mapping[str, Value], device: str | None) -> EngineSpec:
+    """With every default filled in, so that one way of running a file has one key."""
+    build = installed_build()
+    layers = options.get("gpu_layers", "all" if build["gpus"] and device != "cpu" else 0)
+    if layers and not build["gpus"]:
+        raise InputError(
+            f"The engine option gpu_layers is {layers}, but this llama-cpp-python sees no GPU. Drop it, or build for "
+            "yours, as in: CMAKE_ARGS=-DGGML_CUDA=on pip install --force-reinstall --no-cache-dir llama-cpp-python"
+        )
+    usual = BLAS_TOKENS // 2 if build["blas"] and layers != "all" else GPU_MICRO_BATCH if layers else CPU_MICRO_BATCH
+    cache = options.get("kv_type", "f16")
+    defaults = {"k_type": cache, "v_type": cache, "flash_attention": "auto", "micro_batch": usual, "repack": True}
+    chosen = {key: str(options.get(key, value)).lower() for key, value in (defaults | {"gpu_layers": layers}).items()}
+    return EngineSpec(LLAMA_CPP, tuple(sorted((chosen | build_settings(build, on_gpu=bool(layers))).items())))
 
 
 def engine_spec(model: ModelFiles, dtype: str = "float32", options: Mapping[str, object] | None = None) -> EngineSpec:
-    """`options` are the user's, as `engine_options` leaves them."""
+    """Under transformers. `options` are the user's, as `engine_options` leaves them."""
     # A 16-bit result without this setting was computed from rounded logits.
     logits = [FLOAT32_LOGITS] if dtype in ("bfloat16", "float16") else []
     chosen = sorted((key, str(value).lower()) for key, value in (options or {}).items())

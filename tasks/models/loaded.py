@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from lossbook.store.hashing import ChangingFileError
 from lossbook.store.watch import Watch
 from lossbook.tasks.engines.checkpoint import Checkpoint
-from lossbook.tasks.engines.scorer import PLAIN, EngineSpec
+from lossbook.tasks.engines.scorer import DEFAULT_ENGINE, LLAMA_CPP, PLAIN, EngineSpec, Scorer
+from lossbook.tasks.models.llama_build import require_build
 from lossbook.tasks.models.locate import ModelFiles, TokenizerFiles
 from lossbook.tasks.models.placement import Placement, best_device
 from lossbook.tasks.models.precision import full_precision
@@ -38,9 +39,14 @@ _loading = threading.RLock()  # transformers imports lazily and changes global s
 
 
 class _Held(NamedTuple):
-    engine: Engine
+    engine: Scorer
     size: int
     files: Watch  # weights may be mapped from their files, and would then change with them
+
+    @property
+    def is_stale(self) -> bool:
+        """llama.cpp's process ends with a failure or a Ctrl-C."""
+        return bool(self.files.touched()) or not getattr(self.engine, "is_running", True)
 
 
 class Models:
@@ -50,8 +56,8 @@ class Models:
         self.max_bytes = max_bytes
         self.engines: dict[tuple[str, str, Placement, EngineSpec], _Held] = {}
 
-    def make_room(self, model: ModelFiles, beside: ModelFiles | None = None) -> None:
-        if sum(held.size for held in self.engines.values()) + _size(model) >= self.max_bytes:
+    def make_room(self, model: ModelFiles, beside: ModelFiles | None = None, spec: EngineSpec = DEFAULT_ENGINE) -> None:
+        if sum(held.size for held in self.engines.values()) + _size(model, spec) >= self.max_bytes:
             self.free({key[0] for key in self.engines} - {beside and beside.digest})
 
     def free(self, digests: set[str] | None = None) -> None:
@@ -85,19 +91,23 @@ def encoder(tokenizer: TokenizerFiles) -> Encoder:
 
 def engine(
     model: ModelFiles, dtype: str, placement: Placement, spec: EngineSpec, *, beside: ModelFiles | None = None
-) -> Engine:
+) -> Scorer:
     """The model, ready to score. Making room for it never frees `beside`."""
     held, key = models.get(), (model.digest, dtype, placement, spec)
     with _loading:
-        if key in held.engines and held.engines[key].files.touched():
+        if key in held.engines and held.engines[key].is_stale:
             held.free({model.digest})
         if key not in held.engines:
-            held.make_room(model, beside)
-            watch, weights = Watch(model.hashed), module(model, dtype, placement)
-            with precision_for(model):
-                made = engine_around(weights, model, placement, spec)
+            held.make_room(model, beside, spec)
+            watch = Watch(model.hashed)
+            if spec.name == LLAMA_CPP:
+                made = weights = _llama_engine(model, placement, spec)
+            else:
+                weights = module(model, dtype, placement)
+                with precision_for(model):
+                    made = engine_around(weights, model, placement, spec)
             watch.check()
-            held.engines[key] = _Held(made, _size(model), watch)
+            held.engines[key] = _Held(made, _size(model, spec), watch)
             if model.digest not in in_memory:
                 _alive.add(weights)
         return held.engines[key].engine
@@ -155,6 +165,20 @@ def engine_around(loaded: Any, model: ModelFiles, placement: Placement, spec: En
     return Engine(loaded, name=model.name, batch_tokens=placement.batch_tokens, owned=owned, allowed=allowed)
 
 
+def _llama_engine(model: ModelFiles, placement: Placement, spec: EngineSpec) -> Scorer:
+    from lossbook.tasks.engines.llama_cpp.engine import LlamaEngine
+
+    settings, index = dict(spec.settings), (placement.device or "").partition(":")[2]
+    return LlamaEngine(
+        model.folder / str(model.gguf_file),
+        settings,
+        name=model.name,
+        threads=placement.threads,
+        gpu=int(index) if index and "gpus" in settings else None,
+        check_build=partial(require_build, settings),
+    )
+
+
 def _new_encoder(files: TokenizerFiles) -> Encoder:
     from lossbook.tasks.tokenization.encoder import Encoder
     from lossbook.tasks.tokenization.snapshot import recall_snapshot, remember_snapshot, snapshot_of
@@ -202,6 +226,6 @@ def _refuse_new_files(tokenizer: TokenizerFiles) -> None:
             raise ChangingFileError(f"{path} appeared during the run, so the tokenizer was not used. Run again.")
 
 
-def _size(model: ModelFiles) -> int:
+def _size(model: ModelFiles, spec: EngineSpec) -> int:
     """At most, once it is loaded."""
-    return max(model.size, 4 * (model.parameters or 0))
+    return model.size if spec.name == LLAMA_CPP else max(model.size, 4 * (model.parameters or 0))

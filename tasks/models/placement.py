@@ -20,6 +20,7 @@ class Placement(Unkeyed):
     device: str | None = None  # None lets the machine that runs the model choose
     batch_tokens: int | None = None
     max_memory: tuple[tuple[str, str], ...] = ()
+    threads: int | None = None  # llama.cpp's
 
     @classmethod
     def of(cls, device: str | None, batch_tokens: int | None, max_memory: str | None) -> "Placement":

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from lossbook.store.artifacts import Stored
 from lossbook.store.errors import InputError
 from lossbook.store.folder import Store
-from lossbook.tasks.engines.scorer import EngineSpec, Window
+from lossbook.tasks.engines.scorer import LLAMA_CPP, EngineSpec, Window
 from lossbook.tasks.formats.tables import read_table, table_writer
 from lossbook.tasks.formats.token_columns import IGNORED
 from lossbook.tasks.models import loaded
@@ -61,6 +61,11 @@ def measure(
     windows = {index: window for index, cut in enumerate(cuts) if (window := window_of(cut)).scored.any()}
     if not windows:
         return {}, {}
+    if spec.name == LLAMA_CPP:  # which computes no loss of its own
+        scorer = loaded.engine(model, dtype, placement, spec)
+        losses = {at: one.nll for at, one in zip(windows, scorer.score(windows.values(), vocabulary=trim), strict=True)}
+        mean = float(np.concatenate(list(losses.values())).mean(dtype=np.float64))
+        return losses, {"loss": mean, "notes": scorer.details.get("notes", [])}
     loaded.models.get().make_room(model)
     module = loaded.module(model, dtype, placement)
     # The last target of a full `rolling` window lies beyond the context, where `labels=` cannot reach.

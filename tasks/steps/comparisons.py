@@ -21,7 +21,7 @@ from lossbook.tasks.models import loaded
 from lossbook.tasks.models.gguf_header import PADDING_TOKEN
 from lossbook.tasks.models.locate import ModelFiles
 from lossbook.tasks.models.placement import Placement
-from lossbook.tasks.steps.scores import LIBRARIES, score
+from lossbook.tasks.steps.scores import score
 
 
 @step(version=1, added=("padded",))
@@ -48,7 +48,7 @@ def match_vocabularies(store: Store, *, reference: Stored, other: Stored, padded
     return Output(listing, facts={"differing": len(differing)})
 
 
-@step(version=1, libraries=LIBRARIES, added=("engine",))
+@step(version=1, libraries=(), added=("engine",))
 def reference_head(
     store: Store, *, model: ModelFiles, dtype: str, placement: Placement, engine: EngineSpec = DEFAULT_ENGINE
 ) -> Output:
@@ -67,7 +67,7 @@ def reference_head(
     return Output(replace(saved, digest=digest_of([saved.digest, model.digest])), facts={"usable": head is not None})
 
 
-@step(version=1, libraries=LIBRARIES, each=("shards",), added=("engine",))
+@step(version=1, libraries=(), each=("shards",), added=("engine",))
 def reference_states(
     store: Store,
     *,
@@ -98,7 +98,7 @@ def reference_states(
     return (partial(named, *pair) for pair in zip(scoring.split(), outputs, strict=True))
 
 
-@step(version=1, libraries=LIBRARIES, each=("shards", "states"), added=("engine",))
+@step(version=1, libraries=(), each=("shards", "states"), added=("engine",))
 def diverge(
     store: Store,
     *,
@@ -119,8 +119,7 @@ def diverge(
     from lossbook.tasks.scoring.states import with_states
 
     scorer = loaded.engine(model, dtype, placement, engine)
-    device = str(scorer.head.weight.device if scorer.head else scorer.details["device"])
-    theirs = load_head(store.path(head), loaded.checkpoint_of(reference), device=device)
+    theirs = load_head(store.path(head), loaded.checkpoint_of(reference), device=str(scorer.device))
 
     def run(windows: Iterator[Window]) -> Iterator[Losses]:
         return scorer.compare(with_states(store, windows, states), theirs, shared=shared, vocabulary=trim)
@@ -131,7 +130,7 @@ def diverge(
     return _passes(store, scorer, scoring, run, put_divergences)
 
 
-@step(version=1, libraries=LIBRARIES, each=("shards",), added=("engine", "reference_engine"))
+@step(version=1, libraries=(), each=("shards",), added=("engine", "reference_engine"))
 def diverge_live(
     store: Store,
     *,
@@ -146,7 +145,7 @@ def diverge_live(
     engine: EngineSpec = DEFAULT_ENGINE,
     reference_engine: EngineSpec = DEFAULT_ENGINE,
 ) -> Iterator[Deferred]:
-    """`diverge` for a reference whose head is not usable, with both models in memory."""
+    """`diverge` for a reference that has no usable head, with both models in memory."""
     from lossbook.tasks.scoring.losses import put_divergences
 
     theirs = loaded.engine(reference, reference_dtype, placement, reference_engine, beside=model)

@@ -8,16 +8,15 @@ from lossbook.store.artifacts import Stored
 from lossbook.store.folder import Store
 from lossbook.store.keys import digest_of
 from lossbook.store.steps import Deferred, Output, step
-from lossbook.tasks.engines.scorer import DEFAULT_ENGINE, EngineSpec, Losses, Scorer
+from lossbook.tasks.engines.scorer import DEFAULT_ENGINE, EngineSpec, Losses
 from lossbook.tasks.models import loaded
 from lossbook.tasks.models.locate import ModelFiles
 from lossbook.tasks.models.placement import Placement
 
-LIBRARIES = ("transformers",)
 ID_LENGTH = 12
 
 
-@step(version=1, libraries=LIBRARIES, each=("shards",), added=("engine",))
+@step(version=1, libraries=(), each=("shards",), added=("engine",))
 def score(
     store: Store,
     *,
@@ -32,7 +31,7 @@ def score(
     """The loss of each scored token. With `trim`, the softmax is over that many ids only."""
     from lossbook.tasks.scoring.losses import by_shard, put_losses
 
-    scorer: Scorer = loaded.engine(model, dtype, placement, engine)
+    scorer = loaded.engine(model, dtype, placement, engine)
 
     def write(windows: list[Losses]) -> Output:
         return Output(put_losses(store, windows, per_token=per_token), details=dict(scorer.details))

@@ -7,10 +7,9 @@ from lossbook.tasks.engines.scorer import DEFAULT_ENGINE, EngineSpec
 from lossbook.tasks.models.locate import ModelFiles
 from lossbook.tasks.models.placement import Placement
 from lossbook.tasks.scoring.protocols import Windowing
-from lossbook.tasks.steps.scores import LIBRARIES
 
 
-@step(version=1, libraries=LIBRARIES, added=("engine",))
+@step(version=1, libraries=(), added=("engine",))
 def trace(
     store: Store,
     *,

@@ -48,6 +48,7 @@ class Score:
     origin: str | None = None
     experiment: str | None = None
     step: int | None = None
+    engine: str = "transformers"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +83,8 @@ class Comparison:
     origin: str | None = None
     experiment: str | None = None
     step: int | None = None
+    engine: str = "transformers"
+    reference_engine: str = "transformers"
 
 
 @overload

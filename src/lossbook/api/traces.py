@@ -30,11 +30,12 @@ class Trace:
     ignored: int
     compared: int  # scored positions that the two losses are the mean of
     loss: float | None
-    model_loss: float | None  # from the model's own `labels=`
+    model_loss: float | None  # from the model's own `labels=`, which llama.cpp does not have
     difference: float | None
     flags: list[str]
     positions: list[Position]
     columns: dict[str, list[str]] | None = None
+    engine: str | None = None
 
 
 def trace(

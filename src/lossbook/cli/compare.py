@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lossbook.cli.eval import describe
+from lossbook.cli.eval import describe, spelled
 from lossbook.cli.options import Data, Json, Models, with_options
 from lossbook.cli.outcomes import carry_out
 from lossbook.cli.output import number, print_columns, print_table
@@ -39,14 +39,17 @@ def command(
 def show_comparisons(outcome: "Outcome") -> None:
     def title(result: "Result") -> str:
         row = result.row
-        return f"{describe(row)}; against {row['reference']} (perplexity {number(row['reference_perplexity'])})"
+        own = row["options"].get("reference_engine_options")
+        how = [] if own is None else spelled(own) or ["default options"]
+        facts = ", ".join([f"perplexity {number(row['reference_perplexity'])}", row["reference_engine"], *how])
+        return f"{describe(row)}; against {row['reference']} ({facts})"
 
     ordered = sorted(outcome.of_kind("comparison"), key=title)
     for index, (heading, group) in enumerate(itertools.groupby(ordered, title)):
         results = list(group)
         print(end="\n" if index else "")
-        columns = ["model", "perplexity", "KL mean", "median", "p90", "p99", "max", "same top", "Δp rms"]
-        print_table(columns, [_cells(result.row) for result in results], title=heading, right=columns[1:])
+        columns = ["model", "perplexity", "KL mean", "median", "p90", "p99", "max", "same top", "Δp rms", "engine"]
+        print_table(columns, [_cells(result.row) for result in results], title=heading, right=columns[1:-1])
         print_columns(results[0].row["columns"])
         print()
         for result in results:
@@ -55,7 +58,8 @@ def show_comparisons(outcome: "Outcome") -> None:
 
 def _cells(row: dict[str, Any]) -> list[str]:
     kl = [number(row[f"kl_{name}"], 3) for name in ("mean", "median", "p90", "p99", "max")]
-    return [row["model"], number(row["perplexity"]), *kl, f"{row['same_top']:.1%}", f"{row['delta_p_rms']:.1%}"]
+    shares = [f"{row[name]:.1%}" for name in ("same_top", "delta_p_rms")]
+    return [row["model"], number(row["perplexity"]), *kl, *shares, row["engine"]]
 
 
 def _verdict(row: dict[str, Any]) -> str:

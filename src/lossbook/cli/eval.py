@@ -27,10 +27,13 @@ def command(models: Models, data: Data, json: Json = False, **options: Any) -> N
 
 
 def describe(row: dict[str, Any]) -> str:
-    given = {name: value for name, value in row["options"].items() if name != "engine_options"}
-    given |= row["options"].get("engine_options", {})
-    options = [name if value is True else f"{name} {value}" for name, value in given.items()]
-    return f"{row['dataset']}: " + ", ".join([row["protocol"], f"length {row['length']}", *options]).replace("_", "-")
+    given = {name: value for name, value in row["options"].items() if not name.endswith("engine_options")}
+    shown = ", ".join([row["protocol"], f"length {row['length']}", *spelled(given)]).replace("_", "-")
+    return ", ".join([f"{row['dataset']}: {shown}", *spelled(row["options"].get("engine_options", {}))])
+
+
+def spelled(options: dict[str, Any]) -> list[str]:
+    return [name if value is True else f"{name} {value}" for name, value in options.items()]
 
 
 def show_scores(outcome: "Outcome") -> None:
@@ -39,9 +42,9 @@ def show_scores(outcome: "Outcome") -> None:
 
     for index, (heading, group) in enumerate(itertools.groupby(sorted(outcome.of_kind("score"), key=title), title)):
         results = list(group)
-        columns = ["model", "perplexity", "95% interval", "bits/byte", "tokens", "score_id", "took"]
+        columns = ["model", "perplexity", "95% interval", "bits/byte", "tokens", "score_id", "took", "engine"]
         print(end="\n" if index else "")
-        print_table(columns, map(_cells, results), title=heading, right=columns[1:])
+        print_table(columns, map(_cells, results), title=heading, right=columns[1:-1])
         print_columns(results[0].row["columns"])
         if len({result.row["setting"] for result in results}) > 1:
             print("These models were scored on different tokens, so compare bits/byte rather than perplexity.")
@@ -60,6 +63,7 @@ def _cells(result: "Result") -> list[str]:
         f"{row['tokens']:,}",
         row["score_id"],
         "cached" if result.entry.cached else f"{row['seconds']:,.1f} s",
+        row["engine"],
     ]
 
 

@@ -49,7 +49,9 @@ def _show_trace(trace: dict[str, Any]) -> None:
         print(f"input_ids {shape}, labels {shape}; the logits at one position predict the label at the next.\n")
     print_columns(trace["columns"])
     print(f"Positions: {trace['scored']:,} scored, {trace['ignored']:,} ignored.")
-    if trace["loss"] is not None:
+    if trace["loss"] is not None and trace["model_loss"] is None:
+        print(f"Mean loss under {trace['engine']}: {trace['loss']:.6f} nats.")
+    elif trace["loss"] is not None:
         some = "" if trace["compared"] == trace["scored"] else f" (the {trace['compared']:,} that labels= can reach)"
         print(
             f"Mean loss{some}: ours {trace['loss']:.6f}, the model's own {trace['model_loss']:.6f}, "

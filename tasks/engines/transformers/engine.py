@@ -7,13 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 
-import numpy as np
 import torch
 
 from lossbook.store.errors import InputError
 from lossbook.tasks.engines import softmax
 from lossbook.tasks.engines.logits import Logits
-from lossbook.tasks.engines.scorer import Losses, NonFiniteLossError, UnusableModelError, Window
+from lossbook.tasks.engines.scorer import Losses, NonFiniteLossError, Scorer, UnusableModelError, Window
 from lossbook.tasks.engines.transformers import head_choice, plain, shortcuts
 from lossbook.tasks.engines.transformers.batches import Batch
 from lossbook.tasks.engines.transformers.body import Body
@@ -108,6 +107,14 @@ class Engine:
         if notes:
             self.details["notes"] = notes
 
+    @property
+    def device(self) -> torch.device:
+        return self.head.weight.device if self.head else self._body.device
+
+    def logits(self, window: Window, vocabulary: int | None = None) -> Logits:
+        self._check(window, vocabulary)
+        return self._logits(self._batch([Job(window)]))
+
     def score(
         self, windows: Iterable[Window], *, vocabulary: int | None = None, keep_hidden: bool = False
     ) -> Iterator[Losses]:
@@ -154,18 +161,22 @@ class Engine:
         return self._results((job(*pair) for pair in pairs), run, limit)
 
     def compare_live(
-        self, windows: Iterable[Window], reference: Engine, *, shared: int, vocabulary: int | None = None
+        self, windows: Iterable[Window], reference: Scorer, *, shared: int, vocabulary: int | None = None
     ) -> Iterator[Losses]:
         """`compare` for a reference that has no `head`, so that both models have to run."""
 
         def run(jobs: Sequence[Job]) -> tuple[torch.Tensor, None]:
-            reference._check(jobs[0].window, vocabulary)
+            window = jobs[0].window
             if self._plain:
                 batch = self._batch(jobs)
-                ours, other = self._body.logits(batch), reference._body.logits(reference._batch(jobs))
+                if isinstance(reference, Engine):  # with no tiles at all
+                    reference._check(window, vocabulary)
+                    other = reference._body.logits(reference._batch(jobs))
+                else:
+                    other = reference.logits(window, vocabulary).whole()
+                ours = self._body.logits(batch)
                 return plain.divergence(ours, other, upload(batch.targets, ours.device), shared, vocabulary), None
-            theirs = reference._logits(reference._batch(jobs))
-            return self._divergence(self._batch(jobs), theirs, shared, vocabulary), None
+            return self._divergence(self._batch(jobs), reference.logits(window, vocabulary), shared, vocabulary), None
 
         # One window at a time suits both models, whatever each allows, and holds the fewest logits.
         return self._results(map(Job, windows), run, vocabulary, replace(self._schedule, budget=1, workers=1))
@@ -196,7 +207,7 @@ class Engine:
                 yield job
 
         for index, losses in enumerate((schedule or self._schedule).results(checked(), run)):
-            if not all(np.isfinite(row).all() for row in (losses.nll, losses.entropy, losses.kl) if row is not None):
+            if not losses.is_finite:
                 remedy = "Pass --dtype bfloat16 or float32" if self._dtype == "float16" else "Check its weights for NaN"
                 raise NonFiniteLossError(
                     f"{self.name} gave a loss that is not finite in {self._dtype}. {remedy}.", index
@@ -204,17 +215,7 @@ class Engine:
             yield losses
 
     def _check(self, window: Window, vocabulary: int | None) -> None:
-        """On the host, because on a GPU an id out of range ends the process's use of the device."""
-        ids, scored = window.ids, window.scored
-        if ids.shape != scored.shape or scored.dtype != np.bool_ or not scored.any() or scored[0]:
-            raise ValueError("a window needs one flag for each id, with the first False and at least one True")
-        predicted = min(self._ids, vocabulary or self._ids)
-        for used, size in ((ids[: window.fed], self._body.embeddings), (ids[scored], predicted)):
-            if size is not None and not 0 <= used.min() <= used.max() < size:
-                raise UnusableModelError(
-                    f"{self.name} has {size:,} token ids, but the data has id "
-                    f"{used.min() if used.min() < 0 else used.max()}. Tokenize it with this model's tokenizer."
-                )
+        window.check(self.name, self._body.embeddings, min(self._ids, vocabulary or self._ids))
 
 
 def _reducer(head: Head | None, check: SelfCheck, allowed: Shortcut) -> head_choice.Reduce:

@@ -123,10 +123,8 @@ def _collect(group: list[Job], batches: Iterable[_Started]) -> Iterator[Losses]:
         counts = [int(group[index].window.scored.sum()) for index in batch.indices]
         states = [None] * len(counts) if batch.hidden is None else batch.hidden.wait().split(counts)
         for index, rows, hidden in zip(batch.indices, batch.rows.wait().split(counts, dim=1), states, strict=True):
-            nll, entropy, top, *compared = rows.numpy().copy()
-            kl, same_top, delta_p = (compared[0], compared[1] > 0, compared[2]) if compared else (None, None, None)
             kept = None if hidden is None else hidden.clone()  # Not a view that keeps its whole batch alive.
-            results[index] = Losses(nll, entropy, top > 0, kept, kl, same_top, delta_p)
+            results[index] = Losses.of(rows.numpy().copy(), kept)
         while following in results:
             yield results.pop(following)
             following += 1

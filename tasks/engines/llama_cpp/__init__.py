@@ -1,0 +1,1 @@
+"""The engine that runs GGUF files with llama.cpp's own kernels."""

@@ -1,0 +1,133 @@
+"""Scores a GGUF file as llama.cpp runs it. Its logits come a few rows at a time, and go through the tiled softmax."""
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from lossbook.tasks.engines import softmax
+from lossbook.tasks.engines.llama_cpp.process import BLAS_TOKENS, Process
+from lossbook.tasks.engines.logits import Logits, in_bits
+from lossbook.tasks.engines.scorer import Losses, NonFiniteLossError, Scorer, Window
+
+# Warnings that say nothing of the logits. Those of `load` are about the vocabulary: we give ids, and never generate.
+# The context is rounded up, and a window's length has been checked before.
+HARMLESS = re.compile(
+    r"^load: |^warning: |n_ctx_train|full-size SWA|padding V cache|sharing with layer|new yarn_attn_factor|buffered I/O"
+)
+UNUSED_TENSOR = re.compile(r"model has unused tensor (\S+)")
+
+
+class LlamaEngine:
+    """`settings` are those of its `EngineSpec`. `check_build` is given what the worker says of its own build."""
+
+    head = None  # Its head is a quantized product too, so hidden states would not give its logits back.
+    device = torch.device("cpu")
+
+    def __init__(
+        self,
+        path: Path,
+        settings: Mapping[str, str],
+        *,
+        name: str,
+        threads: int | None = None,
+        gpu: int | None = None,
+        check_build: Callable[[dict[str, Any]], None] = lambda _: None,
+    ) -> None:
+        self.name, self._settings = name, settings
+        self._threads, self._gpu = threads or torch.get_num_threads(), gpu
+        self._process = process = Process(f"run {name}")
+        check_build(build := process.ask("build"))
+        self._blas = build["blas"]
+        how = {"settings": dict(settings), "threads": self._threads, "gpu": gpu, "shared": process.shared.fileno()}
+        loaded = process.ask("load", path=str(path), **how)
+        self._parameters = loaded["parameters"]
+        self._shared = torch.from_numpy(np.memmap(process.shared, np.float32, "r+", shape=tuple(loaded["shape"])))
+
+    @property
+    def is_running(self) -> bool:
+        return self._process.is_running
+
+    @property
+    def details(self) -> dict[str, Any]:
+        device = "cpu" if self._settings["gpu_layers"] == "0" else "gpu" if self._gpu is None else f"cuda:{self._gpu}"
+        notes = notes_of(list(self._process.warnings))
+        if self._blas and self._settings["gpu_layers"] != "all" and int(self._settings["micro_batch"]) >= BLAS_TOKENS:
+            notes.append(f"This build dequantizes weights for BLAS in a micro_batch of {BLAS_TOKENS} or more.")
+        details = {"device": device, "threads": self._threads, "parameters": self._parameters}
+        return details | ({"notes": notes} if notes else {})
+
+    def logits(self, window: Window, vocabulary: int | None = None) -> Logits:
+        most, ids = self._shared.shape
+        window.check(self.name, ids, min(ids, vocabulary or ids))
+        fed, count = window.fed, int(window.scored.sum())
+        self._process.ask("start", ids=window.ids[:fed].tolist(), outputs=window.scored[1 : fed + 1].tolist())
+
+        @functools.lru_cache(maxsize=1)
+        def rows(start: int, stop: int) -> torch.Tensor:
+            self._process.ask("read", count=stop - start)
+            return self._shared[: stop - start]
+
+        def tile(tokens: slice, ids: slice) -> torch.Tensor:
+            start, stop, _ = tokens.indices(count)
+            if stop - start <= most:
+                return in_bits(rows(start, stop)[:, ids])
+            return torch.cat([tile(slice(at, min(at + most, stop)), ids) for at in range(start, stop, most)])
+
+        return Logits(ids, self.device, tile, most)
+
+    def score(
+        self, windows: Iterable[Window], *, vocabulary: int | None = None, keep_hidden: bool = False
+    ) -> Iterator[Losses]:
+        return self._finite(softmax.losses(self.logits(one, vocabulary), _targets(one), vocabulary) for one in windows)
+
+    def compare(
+        self,
+        pairs: Iterable[tuple[Window, torch.Tensor]],
+        reference: Any,
+        *,
+        shared: int,
+        vocabulary: int | None = None,
+    ) -> Iterator[Losses]:
+        def rows(window: Window, hidden: torch.Tensor) -> torch.Tensor:
+            window.check(self.name, None, len(reference.weight))
+            ours = self.logits(window, vocabulary)
+            return softmax.divergence(ours, reference.logits(hidden), _targets(window), shared, vocabulary)
+
+        return self._finite(rows(*pair) for pair in pairs)
+
+    def compare_live(
+        self, windows: Iterable[Window], reference: Scorer, *, shared: int, vocabulary: int | None = None
+    ) -> Iterator[Losses]:
+        def rows(window: Window) -> torch.Tensor:
+            ours = self.logits(window, vocabulary)
+            theirs = ours if reference is self else reference.logits(window, vocabulary)
+            return softmax.divergence(ours, theirs, _targets(window), shared, vocabulary)
+
+        return self._finite(map(rows, windows))
+
+    def _finite(self, results: Iterator[torch.Tensor]) -> Iterator[Losses]:
+        for index, rows in enumerate(results):
+            if not (losses := Losses.of(rows.numpy())).is_finite:
+                raise NonFiniteLossError(
+                    f"{self.name} gave a loss that is not finite under llama.cpp. Check its weights for NaN; "
+                    "if its activations overflow 16 bits, try --engine-option kv_type=f32.",
+                    index,
+                )
+            yield losses
+
+
+def notes_of(warnings: list[str]) -> list[str]:
+    unused = [found[1] for text in warnings if (found := UNUSED_TENSOR.match(text))]
+    notes = [
+        f"llama.cpp warns: {text}" for text in warnings if not (HARMLESS.search(text) or UNUSED_TENSOR.match(text))
+    ]
+    return notes + ([f"llama.cpp leaves out {len(unused)} of its tensors, such as {unused[0]}."] if unused else [])
+
+
+def _targets(window: Window) -> torch.Tensor:
+    return torch.tensor(window.ids[window.scored], dtype=torch.long)
