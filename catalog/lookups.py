@@ -52,16 +52,29 @@ def calibration_named(store: Store, reference: str) -> tuple[Stored, str] | None
     query = """
         SELECT o.kind, o.digest, o.file, o.size, o.count, e.body ->> 'name' AS name
         FROM internal.entries e JOIN internal.objects o ON o.digest = e.digest AND o.kind = 'calibration'
-        WHERE e.kind = 'calibration' AND (
+        WHERE (e.kind = 'calibration' OR (e.kind = 'input' AND o.digest = $1)) AND (
             name = $1 OR (length($1) >= 8 AND starts_with(o.digest, $1)) OR o.digest IN (
                 SELECT i.digest FROM internal.inputs i JOIN internal.records r USING (record_id) WHERE r.digest = $1
             )
         )
-        ORDER BY e.run_at DESC LIMIT 1
+        ORDER BY e.kind = 'calibration' DESC, e.run_at DESC LIMIT 1
     """
     with connect(store, catch_up=False) as connection:
         rows = select(connection, query, [reference])
     return next(((Stored(**{key: row[key] for key in row if key != "name"}), row["name"]) for row in rows), None)
+
+
+def vocabulary_table(store: Store, digest: str) -> Stored | None:
+    """The table of tokens of the vocabulary that a token file or a set names."""
+    if not store.exists:
+        return None
+    query = """
+        SELECT o.kind, o.digest, o.file, o.size, o.count
+        FROM internal.records r JOIN internal.objects o USING (record_id)
+        WHERE r.step = 'vocabulary' AND (r.facts ->> 'digest') = ? ORDER BY r.created_at DESC LIMIT 1
+    """
+    with connect(store, catch_up=False) as connection:
+        return next((Stored(**row) for row in select(connection, query, [digest])), None)
 
 
 def current_of_kind(store: Store, kind: str) -> dict[str, dict[str, Any]]:

@@ -28,6 +28,7 @@ class Outside(Artifact):
 
     hashed: tuple[HashedFile, ...] = ()
     origin: str = "memory"  # else its absolute path, or `hf:` and its Hub id
+    stored: "NamedFiles" = ()  # where a step made it: its files, which are there only for a step that takes it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,3 +42,6 @@ class Stored(Artifact):
     file: str  # relative to the store, with forward slashes
     size: int  # bytes
     count: int = 0  # how much it holds, in the unit of its kind: documents, tokens or rows
+
+
+NamedFiles = tuple[tuple[str, Stored], ...]

@@ -5,9 +5,10 @@ the bytes themselves. What a live run has pinned is left, so collecting is safe 
 """
 
 import contextlib
+import shutil
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -17,6 +18,7 @@ from lossbook.store.artifacts import Stored
 from lossbook.store.folder import LEFTOVER_SECONDS, Store
 from lossbook.store.records import Record, all_records
 from lossbook.store.runs import distinct_runs
+from lossbook.store.weights import WORK, remove_broken_layouts
 
 
 @dataclass(frozen=True)
@@ -57,18 +59,35 @@ def collect(
         leftovers = dict(_leftovers(store, [name for name in unrecorded if name not in in_use]))
         if not dry_run:
             for path in leftovers:  # first, since on a full disk even a mark needs room
-                path.unlink(missing_ok=True)
-            for file in taken:
-                store.mark(file, "collected").touch()
-                (store.root / file).unlink(missing_ok=True)
+                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
+            _take(store, taken)
     return Collection(list(taken.values()), sum(leftovers.values()), kept)
+
+
+def drop(store: Store, artifacts: Iterable[Stored]) -> None:
+    """Take objects that the run `store.run_id` is done with, unless another live run has pinned them."""
+    with pins.collecting(store.root):
+        others = _pinned(store, tidy=False, but=pins.pin_file(store.root, store.run_id or ""))
+        _take(store, {artifact.file for artifact in artifacts if store.has(artifact)} - others)
+
+
+def _take(store: Store, files: Iterable[str]) -> None:
+    for file in files:
+        store.mark(file, "collected").touch()
+        (store.root / file).unlink(missing_ok=True)
+    remove_broken_layouts(store)
 
 
 def _in_use(store: Store, records: list[Record], *, tidy: bool) -> set[str]:
     """What live runs have made or pinned. With `tidy`, the pins of dead ones are removed."""
     alive = {run for run in {record.run_id for record in records} if _is_held(store, pins.alive_lock(run))}
     files = {artifact.file for record in records if record.run_id in alive for artifact in record.made}
-    for listing in (store.root / "locks").glob(f"*{pins.SUFFIX}"):
+    return files | _pinned(store, tidy=tidy)
+
+
+def _pinned(store: Store, *, tidy: bool, but: Path | None = None) -> set[str]:
+    files: set[str] = set()
+    for listing in set((store.root / "locks").glob(f"*{pins.SUFFIX}")) - {but or Path()}:
         with contextlib.suppress(FileNotFoundError):  # its run ended just now
             if _is_held(store, listing.stem):
                 files.update(listing.read_text().split())
@@ -116,3 +135,5 @@ def _leftovers(store: Store, unrecorded: list[str]) -> Iterator[tuple[Path, int]
             stat = path.stat()
             if path.is_file() and time.time() - stat.st_mtime > LEFTOVER_SECONDS:
                 yield path, stat.st_size
+            elif path.suffix == WORK and not _is_held(store, path.name):
+                yield path, sum(file.lstat().st_size for file in path.rglob("*") if not file.is_dir())

@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Concatenate, Generic, ParamSpec
 
-from lossbook.store.artifacts import Artifact, Stored
+from lossbook.store.artifacts import Artifact, NamedFiles, Outside, Stored
 from lossbook.store.folder import Store
 from lossbook.store.keys import digest_of, is_default, plain
+from lossbook.store.weights import lay_out
 
 P = ParamSpec("P")
 STEPS: dict[str, "Step[...]"] = {}  # by name, which is all that a key or a record knows of the function
@@ -84,7 +85,13 @@ def step(
     """
 
     def declare(function: Callable[Concatenate[Store, P], Result]) -> Step[P]:
-        new = Step(function, version, libraries, each, added)
+        @functools.wraps(function)
+        def with_files(store: Store, /, *args: P.args, **arguments: P.kwargs) -> Result:
+            for files in _stored_files(arguments):
+                lay_out(store, files)
+            return function(store, *args, **arguments)
+
+        new: Step[P] = Step(with_files, version, libraries, each, added)
         places = {f"{one.function.__module__}.{one.function.__qualname__}" for one in (new, STEPS.get(new.name, new))}
         if len(places) > 1:
             raise TypeError(f"The steps {' and '.join(sorted(places))} would share their records. Rename the new one.")
@@ -117,7 +124,13 @@ class Call:
 
     @property
     def stored_inputs(self) -> list[Stored]:
-        return [item for items in self.inputs.values() for item in items if isinstance(item, Stored)]
+        own = [item for items in self.inputs.values() for item in items if isinstance(item, Stored)]
+        return own + [item for files in self.stored_files for _, item in files]
+
+    @property
+    def stored_files(self) -> list[NamedFiles]:
+        """Of the models and tokenizers among its arguments that a step made."""
+        return _stored_files(self.arguments)
 
     @functools.cached_property
     def parameters(self) -> dict[str, Any]:
@@ -165,6 +178,10 @@ def library_version(name: str) -> str:
         return metadata.version(name)
     except metadata.PackageNotFoundError:
         return "absent"
+
+
+def _stored_files(arguments: dict[str, Any]) -> list[NamedFiles]:
+    return [one.stored for one in arguments.values() if isinstance(one, Outside) and one.stored]
 
 
 def _import_step(module: str, name: str) -> Any:

@@ -28,7 +28,8 @@ SELECT
     r.body ->> 'calibration_digest' AS calibration_digest,
     coalesce(r.body -> 'tags', '{}'::JSON) AS tags,
     s.first_seen,
-    nullif(concat_ws(' ', r.body ->> '$.out_of_date.base', r.body ->> '$.out_of_date.calibration'), '') AS out_of_date
+    nullif(concat_ws(' ', r.body ->> '$.out_of_date.base', r.body ->> '$.out_of_date.calibration'), '') AS out_of_date,
+    coalesce(from_json(r.body -> 'warnings', '["VARCHAR"]'), []) AS warnings
 FROM seen s LEFT JOIN registered r USING (digest);
 
 CREATE VIEW artifacts AS

@@ -20,6 +20,7 @@ from lossbook.store.merge import merge as merge_stores
 from lossbook.store.runs import Entry, distinct_runs
 from lossbook.store.verify import Verdict
 from lossbook.store.verify import verify as verify_store
+from lossbook.store.weights import WEIGHT_KINDS
 
 # Small, and either read by the views or a model's work.
 ALWAYS_KEPT = ("score", "comparison", "loss_sums", "calibration_rows", "overlap")
@@ -33,10 +34,13 @@ def verify(store: Store) -> Verdict:
 
 
 def collect(
-    store: Store, *, older_than: str | None, max_size: str | None, per_token: bool, dry_run: bool
+    store: Store, *, older_than: str | None, max_size: str | None, per_token: bool, dry_run: bool, weights: bool = False
 ) -> Collection:
     age = None if older_than is None else parse_duration(older_than, "--older-than")
     size = None if max_size is None else parse_size(max_size)
+    if weights and per_token:
+        raise InputError("--weights takes nothing but weights. Drop it, or --per-token.")
+    age = 0 if weights and age is None and size is None else age
     if per_token and age is None and size is None:
         raise InputError("--per-token needs --older-than or --max-size. To take all, give --older-than 0.")
     # From the run files, because the catalog cannot catch up on a full disk.
@@ -46,6 +50,8 @@ def collect(
     def rank(artifact: Stored) -> int | None:
         if artifact.kind in ALWAYS_KEPT or artifact.digest in registered:
             return None
+        if weights:
+            return 0 if artifact.kind in WEIGHT_KINDS else None
         return 0 if artifact.kind not in PER_TOKEN else 1 if per_token else None
 
     return collect_garbage(store, rank, older_than=age, max_bytes=size, dry_run=dry_run)

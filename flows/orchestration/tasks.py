@@ -25,7 +25,7 @@ from lossbook.store.errors import TransientError
 from lossbook.store.folder import Store
 from lossbook.store.steps import Call
 from lossbook.tasks.models import loaded
-from lossbook.tasks.models.placement import runs_a_model
+from lossbook.tasks.models.placement import runs_a_model, takes_the_device
 
 T = TypeVar("T")
 ITEMS_PER_TASK = 64  # each holds a lock, and so an open file, while its task runs
@@ -51,9 +51,11 @@ class Batch:
         # A process has one device, and a tokenizer serves one thread at a time. The locks are named here rather than
         # in the task, which Dask sends by value, with a copy of every global that it names.
         tokenizer = self.calls[0].arguments.get("tokenizer")
-        name = "device" if runs_a_model(self.calls[0]) else tokenizer and tokenizer.digest
+        name = "device" if takes_the_device(self.calls[0]) else tokenizer and tokenizer.digest
         with _in_use.setdefault(name, threading.Lock()) if name else contextlib.nullcontext():
-            model = self.calls[0].arguments["model"] if name == "device" else None
+            model = self.calls[0].arguments.get("model") if name == "device" else None
+            if name == "device" and not model:  # a quantizer wants the memory that scored models still hold
+                loaded.models.get().make_room(self.calls[0].arguments["base"])
             with loaded.precision_for(model) if model else contextlib.nullcontext():
                 return work()
 
@@ -99,7 +101,7 @@ class Tasks(contextlib.ExitStack):
 
     def compute(self, cache: Cache, calls: list[Call], label: str) -> None:
         """`calls` are items of one step."""
-        cluster = self.cluster if calls[0].step.each or runs_a_model(calls[0]) else None
+        cluster = self.cluster if calls[0].step.each or takes_the_device(calls[0]) else None
         size, name = cluster.items_per_task(len(calls)) if cluster else ITEMS_PER_TASK, calls[0].step.name
         groups = [calls[start : start + size] for start in range(0, len(calls), size)]
         tasks = [(_named(name, label, len(group)), Batch(cache, group)) for group in groups]

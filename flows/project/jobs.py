@@ -8,7 +8,7 @@ from typing import Any
 
 from lossbook.flows.jobs.calib import calibration_job
 from lossbook.flows.jobs.compare import Comparison, as_reference, compared
-from lossbook.flows.jobs.register import registration
+from lossbook.flows.jobs.register import named_set
 from lossbook.flows.project.file import FILE_NAME, Project, read_project
 from lossbook.flows.project.models import Found, find_models
 from lossbook.flows.project.paths import add_paths, report_of
@@ -27,6 +27,7 @@ from lossbook.flows.runtime.options import (
 )
 from lossbook.flows.runtime.request import Outcome, Request
 from lossbook.flows.runtime.runner import Job, Runner
+from lossbook.flows.stages.registration import registration
 from lossbook.flows.stages.scores import Evaluation, at_step, data_for, placement_of
 from lossbook.flows.stages.windows import EvalData
 from lossbook.store.errors import InputError, LossbookError
@@ -184,8 +185,9 @@ class _Jobs:
             built = {entry.body["name"] for entry in runner.entries if entry.kind == "calibration"}
             # If its build failed, one of the project's own sets is not there to be named.
             calibration = None if table.calibration in self._project.calibrations.keys() - built else table.calibration
+            used = named_set(runner, inputs, calibration)
             return registration(
-                runner, inputs, model, name=model.name, base=base, calibration=calibration, tags=tags, corrects=False
+                runner, inputs, model, name=model.name, base=base, calibration=used, tags=tags, corrects=False
             )
 
         return [Job(label=f"register {model.name}", work=partial(work, model)) for model in self._chosen([name])]

@@ -26,14 +26,15 @@ from lossbook.flows.runtime.planner import Planner
 from lossbook.flows.runtime.progress import Meter
 from lossbook.flows.runtime.runner import MAX_REBUILDS, Follower, Job, Runner
 from lossbook.store import progress
-from lossbook.store.artifacts import Stored
+from lossbook.store.artifacts import NamedFiles, Stored
 from lossbook.store.cache import Cache
 from lossbook.store.errors import InputError, LossbookError
+from lossbook.store.gc import drop
 from lossbook.store.queues import Feed
 from lossbook.store.records import Record
 from lossbook.store.runs import Entry
 from lossbook.store.steps import Call
-from lossbook.tasks.models.placement import runs_a_model
+from lossbook.tasks.models.placement import runs_a_model, takes_the_device
 
 T = TypeVar("T")
 MAX_BRANCHES = 4  # at once
@@ -65,7 +66,7 @@ class FlowRunner(Runner):
         for _ in range(MAX_REBUILDS):  # more than once only if a result is deleted as soon as it is made
             if not (missing := {one.key: one for one in calls if not self._find(one)}):
                 return [self.records[one.key] for one in calls]
-            if self._stop.is_set() or (self._is_lookahead and runs_a_model(call)):
+            if self._stop.is_set() or (self._is_lookahead and takes_the_device(call)):
                 raise _StoppedError
             with contextlib.ExitStack() as locks:
                 for key in sorted(missing):
@@ -117,6 +118,14 @@ class FlowRunner(Runner):
     def export(self, artifact: Stored, target: Path) -> None:
         if not self._is_lookahead:
             super().export(artifact, target)
+
+    def export_model(self, files: NamedFiles, target: Path, *, as_folder: bool) -> None:
+        if not self._is_lookahead:
+            super().export_model(files, target, as_folder=as_folder)
+
+    def drop(self, *artifacts: Stored) -> None:
+        if not self._is_lookahead:
+            drop(self.cache.store, artifacts)
 
     def note(self, *texts: str) -> None:
         super().note(*() if self._is_lookahead else texts)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lossbook.store.errors import InputError
-from lossbook.store.exports import check_target
+from lossbook.store.exports import check_folder, check_target
 from lossbook.store.folder import Store
 from lossbook.tasks.sources.folders import NOT_DATA, NOT_DATA_FOLDER
 from lossbook.tasks.sources.paths import absolute, shown
@@ -29,6 +29,7 @@ class Paths:
     store: Store
     base: Path
     outputs: list[Path] = field(default_factory=list)
+    folders: set[Path] = field(default_factory=set)  # those of the outputs that are folders
     files: set[Path] = field(default_factory=set)  # that are read
     sources: set[str] = field(default_factory=set)
     models: set[str] = field(default_factory=set)  # and tokenizers
@@ -37,7 +38,7 @@ class Paths:
         for index, output in enumerate(self.outputs):
             if problem := self._problem(output, self.outputs[:index]):
                 raise InputError(f"{shown(output, self.base)} {problem}. Write that output somewhere else.")
-            check_target(output)
+            (check_folder if output in self.folders else check_target)(output)
         for spec in sorted(self.sources):
             if self._would_read(spec, _real(self.store.root) / "store.json"):
                 raise InputError(f"The store {self.store.root} would be read as data of {spec}. Keep the two apart.")

@@ -12,9 +12,9 @@ from typing import Any, Literal, TypeVar
 
 from lossbook.catalog.results import current_bodies
 from lossbook.flows.runtime.runner import Job, Runner
-from lossbook.store.artifacts import Stored
+from lossbook.store.artifacts import NamedFiles, Stored
 from lossbook.store.cache import Cache
-from lossbook.store.exports import is_copy
+from lossbook.store.exports import is_copy, is_model_copy
 from lossbook.store.records import Record
 from lossbook.store.runs import Entry
 from lossbook.store.steps import Call
@@ -85,6 +85,14 @@ class Planner(Runner):
         elif artifact == PENDING or not is_copy(artifact, target):
             self.need(artifact)
             super().note(f"{'May' if artifact == PENDING else 'Would'} write {target}.")
+
+    def export_model(self, files: NamedFiles, target: Path, *, as_folder: bool) -> None:
+        artifacts = [artifact for _, artifact in files]
+        if PENDING not in artifacts and not self._dry_run:
+            super().export_model(files, target, as_folder=as_folder)
+        elif PENDING in artifacts or not is_model_copy(files, target, as_folder=as_folder):
+            self.need(*artifacts)
+            super().note(f"{'May' if PENDING in artifacts else 'Would'} write {target}.")
 
     def note(self, *texts: str) -> None:
         super().note(*() if self._guessing else texts)

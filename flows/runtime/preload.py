@@ -15,7 +15,8 @@ QUICK_MODEL_BYTES = 1 << 30
 
 
 def preload(plan: JobPlan, cache: Cache) -> None:
-    calls = [*plan.misses, *plan.guesses]
+    # A model that a step makes is there, and checked, only within a step that takes it.
+    calls = [call for call in (*plan.misses, *plan.guesses) if not call.stored_files]
     # An error here comes again in the flow, where it counts against its job alone.
     with contextlib.suppress(LossbookError):
         if tokenizer := next((call.arguments["tokenizer"] for call in calls if "tokenizer" in call.arguments), None):

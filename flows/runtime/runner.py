@@ -14,11 +14,11 @@ from typing import Any, TypeVar
 
 from lossbook.flows.runtime.failures import explained, is_full_disk
 from lossbook.flows.runtime.unusable import UnusableModels
-from lossbook.store.artifacts import Stored
+from lossbook.store.artifacts import NamedFiles, Stored
 from lossbook.store.cache import Cache
 from lossbook.store.damage import damage_note, set_aside
 from lossbook.store.errors import LossbookError
-from lossbook.store.exports import export, is_copy
+from lossbook.store.exports import export, export_model, is_copy
 from lossbook.store.folder import DamagedError, GoneError
 from lossbook.store.records import Record
 from lossbook.store.runs import Entry
@@ -92,6 +92,12 @@ class Runner(ABC):
     def export(self, artifact: Stored, target: Path) -> None:
         if not is_copy(artifact, target):
             export(self.cache.store, artifact, target)
+
+    def export_model(self, files: NamedFiles, target: Path, *, as_folder: bool) -> None:
+        export_model(self.cache.store, files, target, as_folder=as_folder)
+
+    def drop(self, *artifacts: Stored) -> None:  # noqa: B027 (a plan drops nothing)
+        """Say that the job is done with these, so that their space is freed as by `gc`."""
 
     def note(self, *texts: str) -> None:
         """Tell the user something about the result in hand. It is kept with the result, as one of its warnings."""

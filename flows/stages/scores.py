@@ -161,7 +161,7 @@ class Evaluation:
 
     def _summary(self, windows: Windows, losses: list[Stored], per_token: bool = True) -> Call:
         return summarize(
-            model=self.model,
+            model=replace(self.model, stored=()),  # only its digest is needed
             windows=windows.record.output,
             shards=windows.record.pieces,
             losses=losses,

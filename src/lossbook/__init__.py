@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from lossbook.api.datasets import ResponseDataset, TokenDataset
     from lossbook.api.models import RegisteredModel, register
     from lossbook.api.project import Run, run
+    from lossbook.api.quantization import QuantizedModel, quantize
     from lossbook.api.scores import Comparison, Score, compare, evaluate
     from lossbook.api.session import Session
     from lossbook.api.tokens import TokenFile, decode, tokenize
@@ -23,6 +24,7 @@ __all__ = [
     "Comparison",
     "InputError",
     "LossbookError",
+    "QuantizedModel",
     "RegisteredModel",
     "ResponseDataset",
     "Run",
@@ -37,6 +39,7 @@ __all__ = [
     "connect",
     "decode",
     "evaluate",
+    "quantize",
     "register",
     "run",
     "tokenize",
@@ -50,6 +53,7 @@ _MODULES = {
     "catalog": ("connect",),
     "checks": ("Check", "check"),
     "models": ("RegisteredModel", "register"),
+    "quantization": ("QuantizedModel", "quantize"),
     "scores": ("Comparison", "Score", "compare", "evaluate"),
     "session": ("Session",),
     "tokens": ("TokenFile", "decode", "tokenize"),

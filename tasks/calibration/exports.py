@@ -62,7 +62,7 @@ def text_column(path: Path, rows: Exported) -> dict[str, int]:
         spares.append(text)
         tokens += len(spare)
     pq.write_table(pa.table({"text": pa.array(texts + spares, pa.string())}), path)
-    return {"tokens": tokens, **_come_back(ids, np.concatenate(again))}
+    return {"tokens": tokens, **come_back(ids, np.concatenate(again))}
 
 
 def text(path: Path, rows: Exported) -> dict[str, int]:
@@ -71,7 +71,7 @@ def text(path: Path, rows: Exported) -> dict[str, int]:
     whole = "".join(encoder.decode(rows.ids))
     path.write_bytes(whole.encode())
     again = encoder.encode_stream(whole).ids
-    return {"tokens": len(again), **_come_back(rows.ids, again)}
+    return {"tokens": len(again), **come_back(rows.ids, again)}
 
 
 WRITERS = {writer.__name__: writer for writer in (columns, lists, text_column, text)}
@@ -83,7 +83,7 @@ def interleaved(counts: list[int]) -> list[int]:
     return sorted(range(len(places)), key=places.__getitem__)
 
 
-def _come_back(ids: NDArray[np.int64], again: NDArray[np.int32]) -> dict[str, int]:
+def come_back(ids: NDArray[np.int64], again: NDArray[np.int32]) -> dict[str, int]:
     """A token comes back if it is there again after the same token as before; a row, if it is there unbroken."""
     (ours, our_counts), (theirs, their_counts) = (_pairs(one.ravel()) for one in (ids, again))
     _, here, there = np.intersect1d(ours, theirs, assume_unique=True, return_indices=True)

@@ -30,6 +30,18 @@ class Placement(Unkeyed):
         return cls(device=chosen, batch_tokens=batch_tokens, max_memory=parse_max_memory(max_memory))
 
 
+@dataclass(frozen=True, kw_only=True)
+class ToolRun(Unkeyed):
+    """How a quantizer is run."""
+
+    threads: int | None = None
+    quiet: bool = False
+
+
+def takes_the_device(call: Call) -> bool:
+    return any(isinstance(value, Placement | ToolRun) for value in call.arguments.values())
+
+
 def runs_a_model(call: Call) -> bool:
     return any(isinstance(value, Placement) for value in call.arguments.values())
 

@@ -11,10 +11,15 @@ from transformers import AutoModelForCausalLM
 
 import lossbook
 import lossbook.tasks.steps
+from lossbook.store.artifacts import Outside
+from lossbook.store.cache import Cache
 from lossbook.store.folder import Store
+from lossbook.store.hashing import file_digest, noting_files
 from lossbook.store.records import all_records
 from lossbook.store.steps import Step
 from lossbook.tasks.formats.tables import read_table
+from lossbook.tasks.models.locate import locate_tokenizer
+from lossbook.tasks.steps.sets import decode_parts, import_set, split_set
 
 from scenario import COMMANDS, write_inputs
 
@@ -33,6 +38,19 @@ def pin(store, record):
     return " ".join(artifact.digest[:12] for artifact in record.made) if record.step != "reference_head" else "a head"
 
 
+def prepare_for_a_quantizer(store, folder):
+    cache = Cache(store, "pins")
+
+    def done(call):
+        cache.perform(call.split())
+        return cache.find(call.split()[0])
+
+    with noting_files() as hashed:
+        file_digest(folder / "set.safetensors")
+    rows = done(import_set(file=Outside(kind="set_file", digest="0", hashed=tuple(hashed)))).output
+    done(decode_parts(parts=done(split_set(calibration=rows)).pieces, tokenizer=locate_tokenizer("one", base=folder)))
+
+
 def test_every_step_gives_the_output_that_its_version_is_pinned_to(tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("lossbook.flows.stages.parts.FIRST_READ_CHUNKS", 0)  # as if the source were large
@@ -43,6 +61,7 @@ def test_every_step_gives_the_output_that_its_version_is_pinned_to(tmp_path, mon
     hooked.lm_head.register_forward_hook(lambda module, inputs, logits: logits + logits.sin())
     lossbook.compare(hooked, "two", "docs.jsonl", tokenizer="one", length=16, device="cpu")
     store, found = Store.find(), {}
+    prepare_for_a_quantizer(store, tmp_path)
     for record in all_records(store):
         found.setdefault(f"{record.step} {record.version}", []).append(pin(store, record))
     found = {name: sorted(pins) for name, pins in sorted(found.items())}
@@ -51,6 +70,8 @@ def test_every_step_gives_the_output_that_its_version_is_pinned_to(tmp_path, mon
         for one in pkgutil.iter_modules(lossbook.tasks.steps.__path__, "lossbook.tasks.steps.")
     )
     steps = {value for module in modules for value in vars(module).values() if isinstance(value, Step)}
+    # An outside tool's output is defined by the tool's version, which is keyed.
+    steps = {step for step in steps if "tool" not in step.signature.parameters}
     assert set(found) == {f"{step.name} {step.version}" for step in steps}
     (tmp_path / PINS.name).write_text(json.dumps(found, indent=1) + "\n")
     pinned = json.loads(PINS.read_text())

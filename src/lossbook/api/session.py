@@ -6,7 +6,7 @@ from typing import Any, Generic, Self, TypeVar, cast
 
 import duckdb
 
-from lossbook.api import calibration, catalog, models, project, scores, tokens, traces
+from lossbook.api import calibration, catalog, models, project, quantization, scores, tokens, traces
 from lossbook.flows.runtime import session
 from lossbook.flows.runtime.guest import as_guest
 from lossbook.flows.runtime.options import Spec
@@ -44,6 +44,7 @@ class Session:
     tokenize = _Method(tokens.tokenize)
     decode = _Method(tokens.decode)
     trace = _Method(traces.trace)
+    quantize = _Method(quantization.quantize)
     register = _Method(models.register)
     run = _Method(project.run)
 

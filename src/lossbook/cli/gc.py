@@ -24,6 +24,9 @@ def command(
     per_token: Annotated[
         bool, typer.Option("--per-token", help="Take per-token values too; only the model can make them again.")
     ] = False,
+    weights: Annotated[
+        bool, typer.Option("--weights", help="Take only quantized and converted models; alone, all of them.")
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would be taken, and take nothing.")] = False,
     store: StoreFolder = None,
     json: Json = False,
@@ -37,7 +40,12 @@ def command(
     from lossbook.flows.jobs import upkeep
 
     done = upkeep.collect(
-        Store.find(store), older_than=older_than, max_size=max_size, per_token=per_token, dry_run=dry_run
+        Store.find(store),
+        older_than=older_than,
+        max_size=max_size,
+        per_token=per_token,
+        weights=weights,
+        dry_run=dry_run,
     )
     files, sizes = Counter(artifact.kind for artifact in done.taken), Counter[str]()
     for artifact in done.taken:
@@ -51,10 +59,12 @@ def command(
         rows = [(kind, f"{files[kind]:,}", size(total)) for kind, total in sizes.most_common()]
         print_table(["kind", "files", "size"], rows, right=["files", "size"])
     print(f"{'Would free' if dry_run else 'Freed'} {size(freed)}, leaving {size(done.kept_bytes)} of objects.")
-    if older_than is None and max_size is None:
+    if older_than is None and max_size is None and not weights:
         complain(
-            "Only what killed runs left was looked for. To take more, give --older-than or --max-size.", label="note"
+            "Only what killed runs left was looked for. To take more, give --older-than, --max-size or --weights.",
+            label="note",
         )
     elif max_size is not None and done.kept_bytes > parse_size(max_size):
         rest = "always stays, or is in use" if per_token else "always stays, or is per-token values (see --per-token)"
+        rest = "is not weights, or is in use" if weights else rest
         complain(f"That is more than {max_size}: the rest {rest}.", label="note")

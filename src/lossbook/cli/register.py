@@ -14,6 +14,8 @@ from lossbook.store.errors import InputError
 if TYPE_CHECKING:
     from lossbook.flows.runtime.request import Outcome
 
+Tags = Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Anything else; may be repeated.")]
+
 
 @with_options(RegisterOptions, without="force dry_run reuse_across_versions dask workers quiet")
 def command(
@@ -23,7 +25,7 @@ def command(
         str | None, typer.Option(metavar="SET", help="The calibration set used: its file, an export, or its name.")
     ] = None,
     name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="Its name in the view `models`.")] = None,
-    tag: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Anything else; may be repeated.")] = None,
+    tag: Tags = None,
     json: Json = False,
     **options: Any,
 ) -> None:
@@ -35,17 +37,20 @@ def command(
     """
     from lossbook.flows.jobs.register import register_request
 
-    if bad := [text for text in tag or () if "=" not in text.lstrip("=") or text.startswith("=")]:
+    request = register_request(model, base=base, calibration=calibration, name=name, tags=parse_tags(tag), **options)
+    carry_out(request, lambda outcome: show_models(outcome, "Registered"), json=json, kinds=("registration",))
+
+
+def parse_tags(given: list[str] | None) -> dict[str, str]:
+    if bad := [text for text in given or () if "=" not in text.lstrip("=") or text.startswith("=")]:
         raise InputError(f"--tag {bad[0]} has no key and value. Write it as KEY=VALUE.")
-    tags = dict(text.split("=", 1) for text in tag or ())
-    request = register_request(model, base=base, calibration=calibration, name=name, tags=tags, **options)
-    carry_out(request, _show_model, json=json, kinds=("registration",))
+    return dict(text.split("=", 1) for text in given or ())
 
 
-def _show_model(outcome: "Outcome") -> None:
-    row = outcome.results[0].row
-    weights = f", {row['parameters']:,} parameters, {row['bits_per_weight']:.2f} bits each" if row["parameters"] else ""
-    print(visible(f"Registered {row['model']} ({row['model_digest'][:12]}): {size(row['size_bytes'])}{weights}."))
-    for name, value in {"base": row["base"], "calibration": row["calibration"], **row["tags"]}.items():
-        if value is not None:
-            print(visible(f"  {name}: {value}"))
+def show_models(outcome: "Outcome", verb: str) -> None:
+    for row in (result.row for result in outcome.of_kind("registration")):
+        weights = row["parameters"] and f", {row['parameters']:,} parameters, {row['bits_per_weight']:.2f} bits each"
+        print(visible(f"{verb} {row['model']} ({row['model_digest'][:12]}): {size(row['size_bytes'])}{weights or ''}."))
+        for name, value in {"base": row["base"], "calibration": row["calibration"], **row["tags"]}.items():
+            if value is not None:
+                print(visible(f"  {name}: {value}"))

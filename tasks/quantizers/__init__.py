@@ -1,0 +1,1 @@
+"""The tools that quantize, one module for each. All run as child processes."""

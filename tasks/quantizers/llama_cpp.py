@@ -1,0 +1,209 @@
+"""llama.cpp: its converter, `llama-imatrix` and `llama-quantize`, and what their files and logs say."""
+
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from lossbook.store.errors import InputError, suggestion
+from lossbook.tasks.models.gguf_header import read_header
+from lossbook.tasks.models.placement import ToolRun
+from lossbook.tasks.quantizers.process import failure, run_tool
+from lossbook.tasks.quantizers.tool import CalibrationUse, Pairs, Tool, answer, find_program, package_versions
+from lossbook.tasks.sources.paths import absolute
+
+QUANTIZE, IMATRIX, TOKENIZE = "llama-quantize", "llama-imatrix", "llama-tokenize"
+CONVERTER = "convert_hf_to_gguf.py"
+CONVERTER_NEEDS = ("torch", "transformers", "numpy", "sentencepiece")
+OPTIONS = {
+    **dict.fromkeys(("pure", "leave-output-tensor", "allow-requantize", "process-output"), bool),
+    **dict.fromkeys(("output-tensor-type", "token-embedding-type", "include-weights", "exclude-weights"), str),
+}
+NEEDS_IMPORTANCE = re.compile(r"IQ1_.*|IQ2_.*|IQ3_XXS|IQ3_XS|Q2_K_S")
+FLOATS = ("F32", "F16", "BF16")
+IGNORES_IMPORTANCE = (*FLOATS, "Q8_0", "Q1_0", "TQ1_0", "TQ2_0", "MXFP4_MOE", "MXFP4")
+MIN_LENGTH = 16  # llama-imatrix passes over shorter batches
+# The quantized file records these names, so they must not vary.
+TEXT, MATRIX = "calibration.txt", "imatrix.gguf"
+
+
+def find_tool(folder: Any, base: Path) -> Tool:
+    """From a folder, the `bin` or `build/bin` in it, or the PATH. The others are taken from beside `llama-quantize`."""
+    places = [""] if folder is None else [f"{absolute(folder, base) / sub}/" for sub in ("", "bin", "build/bin")]
+    first = next(filter(None, (find_program(place + QUANTIZE, base) for place in places)), None)
+    found = {name: first and find_program(str(first.with_name(name)), base) for name in (QUANTIZE, IMATRIX, TOKENIZE)}
+    if first is None or found[IMATRIX] is None:
+        where = f"in {first.parent if first else folder}" if first or folder else "on the PATH"
+        raise InputError(
+            f"{IMATRIX if first else QUANTIZE} is not {where}. "
+            "Install llama.cpp (micromamba create -p DIR -c conda-forge llama.cpp), and give --tool-dir DIR."
+        )
+    paths, real = {name: path for name, path in found.items() if path}, first.resolve().parent
+    nearby = (path for place in (real, real.parent / "lib") for path in sorted(place.glob("lib*")))
+    # The programs are thin, and a build from an archive does not know its own version.
+    libraries = [path for path in nearby if re.match(r"lib(llama|ggml).*\.(so|dylib)", path.name)]
+    files = [paths[QUANTIZE], paths[IMATRIX], *dict.fromkeys(path.resolve() for path in libraries if path.exists())]
+    said = answer(paths[IMATRIX], ["--version"], about=Tool.of("", {}, files).digest)
+    version = re.search(r"^version: *(.+)", said, re.MULTILINE)
+    if not version:
+        raise InputError(
+            f"{paths[IMATRIX]} --version gives no version. Install llama.cpp again. It said: {said.strip()[-500:]}"
+        )
+    return Tool.of(f"llama.cpp {version[1].strip()}", paths, files)
+
+
+def find_converter(spec: Any, python: Path, base: Path) -> Tool:
+    path = absolute(spec, base)
+    script = (path / CONVERTER if path.is_dir() else path).resolve()
+    if not script.is_file():
+        raise InputError(f"There is no converter at {spec}. Give --converter the {CONVERTER} of llama.cpp's source.")
+    versions = package_versions(python, (*CONVERTER_NEEDS, "gguf"))
+    own = sorted(file for package in ("conversion", "gguf-py/gguf") for file in (script.parent / package).rglob("*.py"))
+    return Tool.of(CONVERTER, {"python": python, "script": script}, [script, *own], versions)
+
+
+def checked_scheme(tool: Tool, scheme: str) -> str:
+    usage = answer(Path(tool.paths[QUANTIZE]), ["--help"], about=tool.digest)
+    listed = dict(re.findall(r"^ *\d+ +or +(\w+) *: *(?:alias for (\w+))?", usage, re.MULTILINE))
+    if not listed:
+        raise InputError(
+            f"{tool.paths[QUANTIZE]} --help lists no types. Install llama.cpp again. It said: {usage.strip()[-500:]}"
+        )
+    if scheme.upper() not in listed:
+        raise InputError(f"{tool.name} has no scheme {scheme}. Choose from: {', '.join(listed)}.")
+    return str(listed[scheme.upper()] or scheme.upper())
+
+
+def checked_types(scheme: str, given: Mapping[str, str], options: Mapping[str, Any]) -> Pairs:
+    """In their order, since the first pattern that matches a tensor decides."""
+    for pattern in given:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise InputError(f"--tensor-type {pattern} is not a regular expression ({error}).") from None
+    if scheme in FLOATS and (given or any(name.endswith("-type") for name in options)):
+        raise InputError(
+            f"llama.cpp applies no tensor types to {scheme}. Take Q8_0, and name the tensors to keep wide."
+        )
+    return tuple((pattern.lower(), kind.upper()) for pattern, kind in given.items())
+
+
+def calibration_use(scheme: str, types: Pairs, options: Mapping[str, Any]) -> CalibrationUse:
+    kinds = [scheme, *(kind for _, kind in types)]
+    if any(map(NEEDS_IMPORTANCE.fullmatch, kinds)):
+        return "needed"
+    return "ignored" if set(kinds) <= set(IGNORES_IMPORTANCE) and not options.get("process-output") else "optional"
+
+
+def convert(converter: Tool, folder: Path, dtype: str | None, work: Path, how: ToolRun) -> Path:
+    """In the checkpoint's own type, so that nothing is rounded twice."""
+    kind = {"bfloat16": "bf16", "float16": "f16"}.get(dtype or "", "f32")
+    program = [converter.paths["python"], "-B", converter.paths["script"]]
+    environment = {key: value for key, value in os.environ.items() if key != "NO_LOCAL_GGUF"}
+    arguments = [*program, folder.name, "--outtype", kind, "--outfile", "out.gguf"]
+    run_tool(CONVERTER, arguments, work, how, environment=environment)
+    return work / "out.gguf"
+
+
+def measure(tool: Tool, model: Path, text: bytes, shape: Sequence[int], head: bool, work: Path, how: ToolRun) -> Path:
+    """As many chunks as the part has rows, so that it keeps its share of the set.
+
+    The tool wants two chunks, and drops one that is a token short. So the text is repeated, and the rest is not read.
+    """
+    (work / TEXT).write_bytes(text * 3)
+    arguments = ["-m", str(model), "-f", TEXT, "-o", MATRIX, "-c", str(shape[1]), "--chunks", str(shape[0])]
+    arguments += ["-b", "512", "--parse-special", "--no-escape", "--no-ppl", "--output-frequency", str(shape[0] + 1)]
+    arguments += ["--process-output"] * head + ["-t", str(how.threads)] * bool(how.threads)
+    return _matrix(tool, arguments, work, how)
+
+
+def merge(tool: Tool, model: Path, parts: Sequence[Path], work: Path, how: ToolRun) -> Path:
+    for index, part in enumerate(parts):  # a comma in the store's path would split it
+        (work / f"{index}.gguf").symlink_to(part)
+    names = ",".join(f"{index}.gguf" for index in range(len(parts)))
+    return _matrix(tool, ["-m", str(model), "--in-file", names, "-o", MATRIX], work, how)
+
+
+def tokens_read(tool: Tool, model: Path, work: Path, how: ToolRun) -> list[int] | None:
+    """The ids that `measure` made of its text, if there is the program to ask."""
+    if TOKENIZE not in tool.paths:
+        return None
+    arguments = ["-m", str(model), "-f", TEXT, "--ids", "--no-escape", "--log-disable"]
+    if not (found := re.search(r"^\[[\d, ]*\]", _run(tool, TOKENIZE, arguments, work, how), re.MULTILINE)):
+        raise failure(f"{TOKENIZE} printed no ids", work)
+    return list(json.loads(found[0]))
+
+
+def unseen_experts(matrix: Path) -> dict[str, int]:
+    """How many experts saw no token, of how many, in all layers together."""
+    from lossbook.tasks.engines.gguf_reader import Reader
+
+    counts = (one for one in Reader(matrix).tensors if one.name.endswith(".counts") and one.n_elements > 1)
+    layers = {tuple(one.name.split(".")[:2]): one.data.ravel() for one in counts}
+    return {"unseen": sum(int((one == 0).sum()) for one in layers.values()), "experts": sum(map(len, layers.values()))}
+
+
+def quantize(
+    tool: Tool,
+    model: Path,
+    scheme: str,
+    matrix: Path | None,
+    types: Pairs,
+    options: Mapping[str, Any],
+    work: Path,
+    how: ToolRun,
+) -> tuple[Path, list[str]]:
+    """The file, and the warnings about it."""
+    _check_types(model, types, options)
+    arguments = [word for pattern, kind in types for word in ("--tensor-type", f"{pattern}={kind}")]
+    for name, value in options.items():
+        arguments += [f"--{name}"] if value is True else [f"--{name}", value]
+    if matrix:
+        (work / MATRIX).symlink_to(matrix)
+        arguments += ["--imatrix", MATRIX]
+    arguments += [str(model), "out.gguf", scheme, *[str(how.threads)] * bool(how.threads)]
+    return work / "out.gguf", list(_warnings(_run(tool, QUANTIZE, arguments, work, how)))
+
+
+def _check_types(model: Path, types: Pairs, options: Mapping[str, Any]) -> None:
+    """The tool answers a wrong type with its usage, and a pattern that matches nothing with silence."""
+    from gguf import GGMLQuantizationType
+
+    from lossbook.store.hashing import file_digest
+
+    known = [kind.name for kind in GGMLQuantizationType]
+    for kind in [*(kind for _, kind in types), *(value for name, value in options.items() if name.endswith("-type"))]:
+        if kind.upper() not in known:
+            raise InputError(f"{kind} is not a type of a single tensor. Choose from: {', '.join(known)}.")
+    names = read_header(model, file_digest(model), model.name).tensors if types else []
+    for pattern, _ in types:
+        if not any(re.search(pattern, name) for name in names):
+            parts = dict.fromkeys(name.split(".")[-2] for name in names if "." in name)
+            raise InputError(f"--tensor-type {pattern} matches no tensor. {suggestion(pattern, parts)}")
+
+
+def _warnings(log: str) -> Iterator[str]:
+    if total := re.search(r"(\d+) of (\d+) tensor\(s\) required fallback", log):
+        changes = Counter(re.findall(r"required for (?:type +)?(\w+).*?(?:falling back to|quantization) +(\w+)", log))
+        listed = ", ".join(f"{count} from {old.upper()} to {new.upper()}" for (old, new), count in changes.items())
+        yield f"{total[1]} of its tensors fell back to another type, as their rows do not fill whole blocks ({listed})."
+    if missing := re.findall(r"did not find weights for (blk\.\S+)", log):
+        yield f"{len(missing)} of its tensors, such as {missing[0]}, were quantized without importance."
+
+
+def _matrix(tool: Tool, arguments: list[str], work: Path, how: ToolRun) -> Path:
+    _run(tool, IMATRIX, arguments, work, how)
+    if not (work / MATRIX).is_file():
+        raise failure(f"{IMATRIX} wrote no importance matrix", work)
+    return work / MATRIX
+
+
+def _run(tool: Tool, program: str, arguments: list[str], work: Path, how: ToolRun) -> str:
+    # These variables stand for flags, which would not be keyed. Those that only choose a device may stay.
+    unkeyed = re.compile(r"LLAMA_ARG_(?!DEVICE|N_GPU_LAYERS|MAIN_GPU|SPLIT_MODE|TENSOR_SPLIT).*")
+    environment = {key: value for key, value in os.environ.items() if not unkeyed.fullmatch(key)}
+    log = run_tool(program, [tool.paths[program], *arguments], work, how, environment=environment)
+    return log.read_text(errors="replace")

@@ -1,0 +1,68 @@
+"""llm-compressor, which runs in an environment of its own because it pins its own transformers."""
+
+import json
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lossbook.store.errors import InputError
+from lossbook.tasks.models.placement import ToolRun
+from lossbook.tasks.models.tokenizer_files import SETTINGS, VOCABULARY
+from lossbook.tasks.quantizers.models import BESIDE
+from lossbook.tasks.quantizers.process import run_tool
+from lossbook.tasks.quantizers.tool import CalibrationUse, Tool, answer, package_versions
+
+SCRIPT = Path(__file__).with_name("llm_compressor_script.py")
+PACKAGES = ("llmcompressor", "compressed-tensors", "transformers", "torch")
+COMMON = {"group-size": int, "symmetric": bool, "ignore": str, "dtype": str}
+OPTIONS: dict[str, dict[str, type]] = {
+    "GPTQ": COMMON | {"dampening-frac": float, "block-size": int, "actorder": str},
+    "AWQ": COMMON | {"duo-scaling": bool, "n-grid": int},
+    "RTN": COMMON,
+}
+# Each preset, and whether its activations have scales that are fixed from data.
+PRESETS = """
+from compressed_tensors.quantization.quant_scheme import PRESET_SCHEMES
+for name, scheme in PRESET_SCHEMES.items():
+    if "weights" in scheme:
+        print("preset", name, getattr(scheme.get("input_activations"), "dynamic", True) is not True)
+"""
+
+
+def find_tool(python: Path) -> Tool:
+    versions = package_versions(python, PACKAGES)
+    if "llmcompressor" not in versions:
+        raise InputError(
+            f"{python} has no llm-compressor. Give it an environment of its own, and name that with --python: "
+            "python -m venv compressor && compressor/bin/pip install llmcompressor"
+        )
+    return Tool.of(f"llm-compressor {versions['llmcompressor']}", {"python": python}, [], versions)
+
+
+def checked_scheme(tool: Tool, scheme: str) -> tuple[str, CalibrationUse]:
+    """METHOD-PRESET. A method alone takes W4A16."""
+    method, _, preset = scheme.upper().partition("-")
+    if method not in OPTIONS:
+        raise InputError(f"The scheme {scheme} names no method. Write GPTQ, AWQ or RTN and a preset, as in GPTQ-W4A16.")
+    said = answer(Path(tool.paths["python"]), ["-c", PRESETS], about=tool.digest)
+    if not (presets := dict(re.findall(r"^preset (\S+) (\w+)", said, re.MULTILINE))):
+        raise InputError(f"{tool.name} cannot be imported. Install it again. It said: {said.strip()[-500:]}")
+    if (preset := preset or "W4A16") not in presets:
+        raise InputError(f"{tool.name} has no preset {preset}. Choose from: {', '.join(presets)}.")
+    return f"{method}-{preset}", "ignored" if method == "RTN" and presets[preset] == "False" else "needed"
+
+
+def quantize(tool: Tool, job: Mapping[str, Any], work: Path, how: ToolRun) -> tuple[Path, list[str]]:
+    """The folder, and the warnings about it. `job` is what the script reads."""
+    shutil.copyfile(SCRIPT, work / SCRIPT.name)  # where it is, its neighbours would shadow that environment's packages
+    (work / "job.json").write_text(json.dumps(job))
+    log = run_tool("llm-compressor", [tool.paths["python"], SCRIPT.name], work, how).read_text(errors="replace")
+    base = work / job["base"]
+    for name in (file.relative_to(base).as_posix() for file in base.rglob("*")):
+        # The base's own files, since another version of transformers would save them in its own way.
+        if any(pattern.fullmatch(name) for pattern in (VOCABULARY, SETTINGS, BESIDE)) or name.endswith(".py"):
+            (work / "out" / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(base / name, work / "out" / name)
+    return work / "out", re.findall(r"^lossbook warning: (.+)", log, re.MULTILINE)

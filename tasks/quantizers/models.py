@@ -1,0 +1,103 @@
+"""Models on their way to a tool and back: a folder of only the files that are keyed, and the result as objects."""
+
+import json
+import re
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from lossbook.store.artifacts import Artifact, Outside, Stored
+from lossbook.store.errors import InputError
+from lossbook.store.folder import Store
+from lossbook.store.hashing import noting_files
+from lossbook.store.keys import digest_of, plain
+from lossbook.store.records import Record
+from lossbook.store.steps import Output
+from lossbook.store.weights import folder_of, put_weights
+from lossbook.tasks.models import loaded
+from lossbook.tasks.models.accounted import passes_check
+from lossbook.tasks.models.locate import ModelFiles, TokenizerFiles, locate_model
+from lossbook.tasks.models.places import open_place
+from lossbook.tasks.quantizers.process import failure
+
+GGUF = "model.gguf"
+# No score depends on these, but a tool carries them over into its result.
+BESIDE = re.compile(r"(generation|(video_)?(pre)?processor)_config\.json")
+OF_THE_PLACE = {"name", "location", "folder", "origin", "hashed", "stored", "tokenizer", "adapter", "base", "training"}
+
+
+def files_beside(base: ModelFiles, start: Path) -> Outside:
+    """What a tool reads of a base beyond what its digest covers."""
+    digests = {}
+    with noting_files() as hashed:
+        if not base.gguf_file:
+            with open_place(base.location, start) as place:
+                digests = {file: place.digest(file) for file in place.files if BESIDE.fullmatch(file)}
+    digest = digest_of([base.tokenizer and base.tokenizer.digest, digests])
+    return Outside(kind="model_settings", digest=digest, hashed=tuple(hashed))
+
+
+def least_bytes(base: ModelFiles, scheme: str) -> int:
+    """A bound from below on the result's size. The first number in a scheme's name is its bits for each weight."""
+    bits = re.search(r"\d+", scheme)
+    return (base.parameters or 0) * int(bits[0] if bits else 0) // 8
+
+
+def path_of(model: ModelFiles) -> Path:
+    return model.folder / model.gguf_file if model.gguf_file else model.folder
+
+
+def linked_folder(base: ModelFiles, beside: Outside, work: Path) -> Path:
+    """A tool that is given this can read nothing that is not keyed: no stray weights or code, nor the folder's name."""
+    folder = work / "model"
+    for path in {file.path for file in (*base.hashed, *beside.hashed) if file.path.is_relative_to(base.folder)}:
+        (link := folder / path.relative_to(base.folder)).parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(path)
+    return folder
+
+
+def put_model(
+    store: Store, path: Path, work: Path, base: ModelFiles, tool: str, warnings: list[str] | None = None
+) -> Output:
+    """Take in the GGUF file or the folder that a tool wrote. The facts say all that `locate_model` would of it."""
+    if path.is_file():
+        (work / "made").mkdir()
+        path = path.rename(work / "made" / GGUF)
+    try:
+        if not path.exists():
+            raise InputError("There is nothing at the path that it was given.")
+        leave = {"trust_remote_code": base.trust_remote_code, "allow_pickle": base.allow_pickle}
+        model = locate_model(str(path), base=work, **leave)
+        if model.adapter:
+            raise InputError("It is an adapter. Have the tool merge it.")
+    except InputError as error:
+        raise failure(f"{tool} wrote no model that lossbook can read: {str(error).rstrip('.')}", work) from None
+    if model.accounted is None and (checkpoint := loaded.checkpoint_of(model)):  # it takes the files, which may go
+        model = replace(model, accounted=passes_check(checkpoint, model.digest, model.libraries))
+    found = [path_of(model)] if model.gguf_file else sorted(one for one in path.rglob("*") if one.is_file())
+    files = {one.relative_to(model.folder).as_posix(): put_weights(store, one, work) for one in found}
+    with store.temporary(".json") as listing:
+        listing.write_text(json.dumps({name: one.file for name, one in files.items()}))
+        manifest = store.put(listing, "model", digest=model.digest)
+    facts = {"model": _facts(model), "tokenizer": model.tokenizer and _facts(model.tokenizer)}
+    return Output(manifest, list(files.values()), facts | {"files": list(files), "warnings": warnings or []})
+
+
+def model_of(store: Store, record: Record, base: ModelFiles, name: str, origin: str, location: str) -> ModelFiles:
+    """The model that a step made, without opening its files."""
+    stored: tuple[tuple[str, Stored], ...] = tuple(zip(record.facts["files"], record.pieces, strict=True))
+    ours = {"name": name, "origin": origin, "stored": stored, "folder": folder_of(store, stored)}
+
+    def restored(kind: type[Artifact], facts: dict[str, Any]) -> dict[str, Any]:
+        known = {one.name: facts[one.name] for one in fields(kind) if one.name in facts}
+        values = {key: tuple(value) if isinstance(value, list) else value for key, value in known.items()}
+        return values | ours | {"notes": tuple(name + note for note in facts["notes"])}
+
+    tokenizer = record.facts["tokenizer"] and TokenizerFiles(**restored(TokenizerFiles, record.facts["tokenizer"]))
+    model = ModelFiles(**restored(ModelFiles, record.facts["model"]), tokenizer=tokenizer, location=location)
+    return replace(model, trust_remote_code=model.trust_remote_code and base.trust_remote_code)
+
+
+def _facts(files: ModelFiles | TokenizerFiles) -> dict[str, Any]:
+    facts = {one.name: plain(getattr(files, one.name)) for one in fields(files) if one.name not in OF_THE_PLACE}
+    return facts | {"notes": [note.removeprefix(files.name) for note in files.notes]}

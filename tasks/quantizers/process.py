@@ -1,0 +1,83 @@
+"""Running a tool: without a shell, with its output in a log, and with nothing left running afterwards."""
+
+import contextlib
+import logging
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from lossbook.store import progress
+from lossbook.store.errors import LossbookError
+from lossbook.tasks.models.placement import ToolRun
+
+KEEPER = Path(__file__).with_name("keeper.py")
+LOG = "tool.log"
+TAIL_LINES, TAIL_BYTES = 15, 4000
+SILENT_SECONDS = 5
+FULL_BYTES = 16 << 20  # with less free, a tool that failed has probably filled the disk
+SIGNALS = {128 + number: number.name for number in signal.Signals}
+
+log = logging.getLogger("lossbook")
+
+
+def run_tool(
+    name: str,
+    arguments: Sequence[str | Path],
+    work: Path,
+    how: ToolRun,
+    *,
+    cwd: Path | None = None,
+    environment: Mapping[str, str] | None = None,
+) -> Path:
+    """Return its log, which is in the folder `work`. Unless `cwd` is given, it runs there too."""
+    variables = dict(os.environ if environment is None else environment)
+    if how.threads:
+        variables |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(how.threads))
+    with (work / LOG).open("wb") as output:
+        keeper = subprocess.Popen(
+            [sys.executable, "-P", KEEPER, work, *arguments],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            cwd=cwd or work,
+            env=variables,
+            start_new_session=True,
+        )
+    try:
+        with keeper:  # leaving closes its input, and waits
+            _wait(keeper, name, work, how)
+    finally:
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # in case it was the keeper that was killed
+            os.killpg(keeper.pid, signal.SIGKILL)
+    if status := keeper.returncode:
+        killer = SIGNALS.get(128 - status if status < 0 else status)
+        what = f"was killed by {killer}" if killer else f"failed with status {status}"
+        raise failure(f"{name} {what}{', as when memory runs out' * (killer == 'SIGKILL')}", work)
+    return work / LOG
+
+
+def failure(what: str, work: Path) -> LossbookError:
+    with (work / LOG).open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
+        text = re.sub(r"\x1b\[[\d;]*[A-Za-z]", "", file.read().decode(errors="replace"))
+    if shutil.disk_usage(work).free < FULL_BYTES or "No space left on device" in text:
+        what += ". The disk is full: free some space (see `lossbook gc --weights`)"
+    lines = [f"\n    {line.rstrip()}" for line in text.splitlines() if line.strip()][-TAIL_LINES:]
+    return LossbookError(
+        f"{what}. Nothing of it was kept. {'Its log ends:' if lines else 'It printed nothing.'}" + "".join(lines)
+    )
+
+
+def _wait(keeper: "subprocess.Popen[bytes]", name: str, work: Path, how: ToolRun) -> None:
+    seconds = 0
+    while keeper.returncode is None:
+        progress.advance(0)  # raises if the run was stopped, which only its first thread hears of
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            keeper.wait(timeout=1)
+        if (seconds := seconds + 1) == SILENT_SECONDS and not how.quiet:
+            log.info(f"{name} is running. To follow it: tail -f {work / LOG}")

@@ -1,0 +1,173 @@
+"""`quantize` with the real llama.cpp, on tiny models."""
+
+import shutil
+import subprocess
+from collections import Counter
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, LlamaTokenizer, MixtralConfig, MixtralForCausalLM
+
+import lossbook
+from lossbook.store.folder import Store
+from lossbook.store.records import all_records
+
+import tiny
+from gguf_models import write_gguf
+
+pytestmark = pytest.mark.usefixtures("without_prefect")
+
+RECIPE = """length = 32
+[[part]]
+name = "story"
+source = "story.txt"
+rows = 4
+[[part]]
+name = "notes"
+source = "notes.txt"
+rows = 1
+"""
+
+
+@pytest.fixture
+def quantize(project, programs, cli):
+    write_gguf("base.gguf", AutoModelForCausalLM.from_pretrained("alpha"), tokenizer=tiny.make_tokenizer())
+    Path("notes.txt").write_text(tiny.prose(100, 1))
+    Path("mix.toml").write_text(RECIPE)
+
+    def run(scheme, *more, base="base.gguf", out="q.gguf", how=cli.json):
+        tool = ["--with", "llama.cpp", "--tool-dir", programs, "--threads", 1]
+        return how("quantize", base, *tool, "--scheme", scheme, "--out", out, *more)
+
+    return run
+
+
+def steps():
+    return Counter(record.step for record in all_records(Store.find()))
+
+
+def newest(step):
+    return max((one for one in all_records(Store.find()) if one.step == step), key=lambda one: one.created_at)
+
+
+def tensors(path):
+    return {one.name: one for one in gguf.GGUFReader(path).tensors}
+
+
+def warnings(result):
+    return " ".join(result["results"][0]["warnings"])
+
+
+def test_schemes_share_a_matrix_and_an_edit_measures_only_its_part(quantize, cli):
+    (row,) = quantize("q4_0", "--calibration", "mix.toml")["results"]
+    assert (row["base"], row["calibration"], row["quantization"]) == ("base.gguf", "mix.toml", "gguf Q4_0")
+    assert [text for text in row["warnings"] if "fell back" not in text] == []
+    assert row["model_digest"] == cli.json("register", "q.gguf")["results"][0]["model_digest"]
+    matrix = tensors(Store.find().path(newest("merge_importance").output))
+    assert matrix["blk.0.attn_q.weight.counts"].data.item() == 5 * 32  # the single row counts once
+    assert quantize("Q4_0", "--calibration", "mix.toml", "--threads", 2)["steps"]["computed"] == 0
+    assert quantize("Q5_0", "--calibration", "mix.toml", out="q5.gguf")["steps"]["computed"] == 1
+    assert steps()["measure_importance"] == 2
+    Path("notes.txt").write_text(tiny.prose(100, 2))
+    (edited,) = quantize("Q4_0", "--calibration", "mix.toml")["results"]
+    assert steps()["measure_importance"] == 3 and newest("measure_importance").facts["rows"] == 1
+    assert edited["model_digest"] != row["model_digest"]
+    assert "mix.toml" in cli("lineage", "q.gguf").out
+
+
+def test_the_weights_are_those_of_the_tools_run_by_hand(quantize, programs, cli):
+    cli("calib", "concat", "--tokenizer", "alpha", "--data", "story.txt", "--length", 32, "--rows", 6, "--name", "rows")
+    quantize("Q4_0", "--calibration", "rows")
+    for words in (
+        "llama-imatrix -m base.gguf -f story.txt -c 32 --chunks 6 -t 1 -o m.gguf",
+        "llama-quantize --imatrix m.gguf base.gguf hand.gguf Q4_0 1",
+        "llama-quantize base.gguf plain.gguf Q4_0 1",
+    ):
+        subprocess.run([programs / words.split()[0], *words.split()[1:]], check=True, capture_output=True)
+    ours, by_hand, plain = (tensors(name)["blk.1.ffn_up.weight"].data for name in ("q.gguf", "hand.gguf", "plain.gguf"))
+    assert np.mean(ours == by_hand) > 0.99 > np.mean(ours == plain)
+
+
+def test_the_same_inputs_give_the_same_bytes_in_another_store(quantize):
+    digests = [
+        quantize("Q4_0", "--calibration", "mix.toml", "--store", store)["results"][0]["model_digest"]
+        for store in ("one", "two, too")
+    ]
+    assert digests[0] == digests[1]
+
+
+def test_tensor_types_pass_through_and_fallbacks_are_told_of_on_a_hit_too(quantize, cli):
+    first = quantize("Q4_K", "--tensor-type", "attn_v=f16")
+    assert tensors("q.gguf")["blk.0.attn_v.weight"].tensor_type.name == "F16"
+    assert "fell back" in warnings(first) and "from Q4_K to Q5_0" in warnings(first)
+    again = quantize("Q4_K_M", "--tensor-type", "attn_v=F16", how=cli)
+    assert "0 steps computed" in again.err and "fell back" in again.err
+    assert (
+        cli.sql("SELECT warnings FROM models WHERE model = 'q.gguf'")[0]["warnings"] == first["results"][0]["warnings"]
+    )
+
+
+def test_random_ids_and_an_unused_set_are_told_of(quantize):
+    Path("mix.toml").write_text(RECIPE + '[[part]]\nname = "noise"\npacker = "random"\nrows = 4\n')
+    said = warnings(quantize("Q4_0", "--calibration", "mix.toml"))
+    assert "tokenizes the part noise differently" in said and "story" not in said
+    unused = quantize("Q8_0", "--calibration", "mix.toml")
+    assert "was not used" in warnings(unused) and unused["results"][0]["calibration"] is None
+
+
+def test_rows_that_start_with_bos_are_measured_whole(quantize):
+    tokenizer = tiny.make_tokenizer(adds_bos=True)
+    model = AutoModelForCausalLM.from_pretrained(tiny.make_model(Path("gamma"), tokenizer=tokenizer))
+    write_gguf("bos.gguf", model, tokenizer=tokenizer, pre="llama-bpe")
+    Path("rows.txt").write_text("".join("<s>" + " cat" * 31 for _ in range(3)))
+    quantize("Q4_0", "--calibration", "concat", "--data", "rows.txt", "--length", 32, "--rows", 3, base="bos.gguf")
+    assert newest("measure_importance").facts["rows_back"] == 3
+
+
+def test_experts_that_saw_no_token_are_told_of(quantize):
+    torch.manual_seed(0)
+    shape = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+    experts = {"num_local_experts": 64, "num_experts_per_tok": 1, "num_hidden_layers": 1, "head_dim": 8}
+    model = MixtralForCausalLM(MixtralConfig(vocab_size=320, max_position_embeddings=64, **shape, **experts))
+    write_gguf("moe.gguf", model, tokenizer=tiny.make_tokenizer())
+    assert "of its 64 experts saw no token" in warnings(quantize("Q4_0", "--calibration", "mix.toml", base="moe.gguf"))
+
+
+def test_what_cannot_work_is_refused(quantize, cli, monkeypatch):
+    for expected, arguments in {
+        "no scheme Q4_9. Choose from": ["Q4_9"],
+        "IQ2_XS needs a calibration set": ["IQ2_XS"],
+        "matches no tensor. Did you mean 'attn_v'": ["Q4_0", "--tensor-type", "attn_vv=Q8_0"],
+        "not a type of a single tensor": ["Q4_0", "--tensor-type", "attn_v=Q4_K_M"],
+        "applies no tensor types to F16": ["F16", "--tensor-type", "attn_v=Q8_0"],
+        "Did you mean 'pure'": ["Q4_0", "--tool-option", "pur=true"],
+        "cannot measure rows of 8 tokens": ["Q4_0", "--calibration", "mix.toml", "--length", 8],
+    }.items():
+        assert expected in quantize(*arguments, how=cli.refuses)
+    assert "--converter" in quantize("Q4_0", base="alpha", how=cli.refuses)
+    assert "also an input" in quantize("Q4_0", out="base.gguf", how=cli.refuses)
+    assert not Path("q.gguf").exists() and not steps()["quantize_gguf"]
+    quantize("Q8_0")
+    assert "allow-requantize" in quantize("Q4_0", base="q.gguf", out="r.gguf", how=cli.refuses)
+    again = quantize("Q4_0", "--tool-option", "allow-requantize=true", base="q.gguf", out="r.gguf")
+    assert "already quantized" in warnings(again)
+
+
+def test_a_folder_is_converted_once_and_again_only_when_gc_took_it(quantize, converter, cli):
+    # The converter takes a byte-level tokenizer only if it is on its list, and any that is like Llama 2's.
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁acehot", "▁t", "at"]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    shutil.rmtree("alpha")
+    tiny.make_model(Path("alpha"), tokenizer=LlamaTokenizer(vocab=vocabulary, merges=[("▁", "t"), ("a", "t")]))
+    made = quantize("Q4_0", "--converter", converter, "--calibration", "mix.toml", base="alpha")
+    assert made["results"][0]["base"] == "alpha"
+    Path("alpha").rename("moved")
+    assert quantize("Q8_0", "--converter", converter.parent, base="moved", out="q8.gguf")["steps"]["computed"] == 1
+    assert lossbook.compare("moved", "q8.gguf", "story.txt", length=32, device="cpu").kl_mean < 0.01
+    assert {one["kind"] for one in cli.json("gc", "--weights")["taken"]} == {"weights"}
+    assert quantize("Q8_0", "--converter", converter, base="moved", out="q8.gguf")["steps"]["computed"] == 0
+    plan = quantize("Q5_0", "--converter", converter, "--dry-run", base="moved")["plan"]
+    assert [one["step"] for one in plan if one["state"] == "would run"] == ["convert_to_gguf"]
