@@ -13,6 +13,7 @@ from pathlib import Path
 import duckdb
 
 from lossbook.catalog.ingest import ingest
+from lossbook.catalog.old_comparisons import add_kl_moments
 from lossbook.catalog.schema import CATALOG, create_views, schema_digest, script
 from lossbook.catalog.standing import settle
 from lossbook.store import journal
@@ -87,6 +88,7 @@ def _build(store: Store, file: Path, pending: list[str] | None, *, in_store: boo
                 create_views(connection, store, in_store=in_store)
             everything = itertools.chain(journal.names(store, "records"), journal.names(store, "runs"))
             ingest(connection, store, everything if pending is None else pending)
+            add_kl_moments(connection, store)
             settle(connection)
             connection.execute("COMMIT; CHECKPOINT")
     finally:

@@ -51,16 +51,19 @@ def create_views(connection: duckdb.DuckDBPyConnection, store: Store, *, in_stor
     def expand(found: re.Match[str]) -> str:
         if found[0] == "$store":
             return root
-        if not in_store and not any(store.root.glob(f"*/{found[1]}/*/*.parquet")):
-            return f"(SELECT *, '' AS filename FROM shapes.{found[1]})"
-        # The first `*` takes in the empty file under derived/ too: a pattern that matches nothing is an error. The
-        # large cardinality makes DuckDB find the wanted file names first, and then open those files only.
+        # The first `*` takes in the empty file under derived/ too: a pattern that matches nothing is an error.
         pattern = rf"regexp_replace({root}, '([\[*?])', '[\1]', 'g') || '*/{found[1]}/*/*.parquet'"
-        return f"read_parquet({pattern}, filename = true, hive_partitioning = false, explicit_cardinality = 1000000000)"
+        if found[0].startswith("$files"):
+            return pattern
+        if not in_store and not any(store.root.glob(f"*/{found[1]}/*/*.parquet")):
+            return f"(SELECT *, '' AS filename, 0 AS file_row_number FROM shapes.{found[1]})"
+        # The large cardinality makes DuckDB find the wanted file names first, and then open those files only.
+        columns = "filename = true, file_row_number = true, hive_partitioning = false"
+        return f"read_parquet({pattern}, {columns}, explicit_cardinality = 1000000000)"
 
     for text in _view_scripts():
         for statement in re.split(r";\s*\n", text):
-            connection.execute(re.sub(r"\$objects\((\w+)\)|\$store", expand, statement))
+            connection.execute(re.sub(r"\$(?:objects|files)\((\w+)\)|\$store", expand, statement))
             if in_store and (shape := re.search(r"CREATE TABLE shapes\.(\w+)", statement)):
                 with store.temporary() as empty:
                     connection.execute(f"COPY shapes.{shape[1]} TO {quoted(empty)} (FORMAT parquet)")

@@ -53,10 +53,25 @@ CREATE MACRO internal.student_t(df) AS CASE
     ELSE 1.95996398 + (2.37227123 + (2.82249862 + (2.55584968 + 1.58953405 / df) / df) / df) / df
 END;
 
--- Half the width of the 95% interval of sum(v) / sum(n), taking the units as independent. The facts hold the units'
--- sums of n*n, n*v and v*v. NULL below two units.
-CREATE MACRO internal.margin(facts, mean) AS internal.student_t((facts ->> 'units')::BIGINT - 1) * sqrt(
-    greatest(0, (facts ->> 'unit_vv')::DOUBLE - 2 * mean * (facts ->> 'unit_nv')::DOUBLE
-        + mean * mean * (facts ->> 'unit_nn')::DOUBLE)
-    * (facts ->> 'units')::DOUBLE / nullif((facts ->> 'units')::DOUBLE - 1, 0)
-) / (facts ->> 'tokens')::DOUBLE;
+-- Into the range from 0. Unlike with greatest and least alone, NULL stays NULL.
+CREATE MACRO internal.clipped(x, top) AS CASE WHEN x IS NOT NULL THEN least(greatest(x, 0), top::DOUBLE) END;
+
+-- Half the width of the 95% interval of sum(v) / sum(n), taking the units as independent, from their sums of n, n*n,
+-- n*v and v*v. NULL below two units.
+CREATE MACRO internal.half_width(units, n, nn, nv, vv, mean) AS internal.student_t(units - 1)
+    * sqrt(internal.clipped(vv - 2 * mean * nv + mean * mean * nn, 'inf') * units / nullif(units - 1, 0)) / n;
+
+-- The same from a record's facts: for its loss, or for the figure whose sums have that prefix.
+CREATE MACRO internal.margin(facts, mean, prefix := 'unit') AS internal.half_width(
+    (facts ->> 'units')::BIGINT, (facts ->> 'tokens')::DOUBLE, (facts ->> 'unit_nn')::DOUBLE,
+    (facts ->> (prefix || '_nv'))::DOUBLE, (facts ->> (prefix || '_vv'))::DOUBLE, mean
+);
+
+-- For a difference in which less is better.
+CREATE MACRO internal.verdict(is_identical, difference, margin) AS CASE
+    WHEN is_identical THEN 'identical'
+    WHEN margin IS NULL THEN 'too little text to tell'
+    WHEN difference > margin THEN 'worse'
+    WHEN difference < -margin THEN 'better'
+    ELSE 'no clear difference'
+END;

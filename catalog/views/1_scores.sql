@@ -73,7 +73,40 @@ CREATE TABLE shapes.token_nll (
     nll FLOAT, entropy FLOAT, top_correct BOOLEAN
 );
 
+CREATE TABLE shapes.windows (document BIGINT, start BIGINT, tokens BIGINT, bytes BIGINT, words BIGINT);
+
+-- A token's context is its position less the start of its window. In most protocols that follows from the options.
+-- In `rolling` a document's last window starts early, so the start is looked up in the list of windows, if that is there.
+CREATE VIEW internal.tokens_in_context AS
+WITH options AS (
+    SELECT o.file, bool_and((e.body ->> 'protocol') = 'rolling') AS is_rolling,
+        max((e.body ->> 'length')::BIGINT) AS length,
+        arg_max(coalesce(e.body ->> '$.options.stride', e.body ->> 'length')::BIGINT, (e.body ->> 'length')::BIGINT) AS stride,
+        min(hash(l.file)) FILTER ((e.body ->> 'protocol') = 'rolling' AND l.file IS NOT NULL) AS listing
+    FROM internal.entries e JOIN internal.objects o USING (record_id) LEFT JOIN (
+        SELECT i.record_id, m.file FROM internal.inputs i JOIN internal.objects m USING (digest)
+        WHERE i.role = 'windows' AND $store || m.file IN (FROM glob($files(windows)))
+    ) l USING (record_id)
+    WHERE o.kind = 'token_nll' GROUP BY o.file
+), starts AS (
+    SELECT xor(hash(l.file), (row_number() OVER (PARTITION BY l.file ORDER BY w.file_row_number) - 1)::UBIGINT) AS place, w.start
+    FROM $objects(windows) w JOIN (
+        SELECT DISTINCT m.file FROM internal.entries e JOIN internal.inputs i USING (record_id)
+        JOIN internal.objects m ON m.digest = i.digest WHERE m.kind = 'windows' AND (e.body ->> 'protocol') = 'rolling'
+    ) l ON w.filename = $store || l.file
+    WHERE w.tokens > 0
+    UNION ALL SELECT 0::UBIGINT, NULL
+)
+SELECT t.*, CASE
+    WHEN o.is_rolling THEN t.position - s.start
+    WHEN t.position < o.length THEN t.position
+    ELSE (t.position - o.length) % o.stride + o.length - o.stride
+END AS context
+FROM $objects(token_nll) t JOIN options o ON t.filename = $store || o.file
+JOIN starts s ON s.place = coalesce(xor(o.listing, t.window_index::UBIGINT), 0);
+
+-- With an expression here, or an outer join above, a query about one model would read every model's file.
 CREATE VIEW token_nll AS
-SELECT f.score_id, t.document, t.position, t.window_index, t.token_id, t.token, t.nll, t.entropy, t.top_correct
-FROM $objects(token_nll) t JOIN internal.score_files f ON t.filename = $store || f.file
+SELECT f.score_id, t.document, t.position, t.window_index, t.token_id, t.token, t.nll, t.entropy, t.top_correct, t.context
+FROM internal.tokens_in_context t JOIN internal.score_files f ON t.filename = $store || f.file
 WHERE f.kind = 'token_nll';

@@ -1,11 +1,29 @@
+-- For each registered model and source: the largest share of 13-grams in common that the latest check found.
+CREATE VIEW internal.model_overlaps AS
+SELECT m.digest AS model_digest, e.body ->> 'dataset_digest' AS dataset_digest, arg_max(greatest(
+    (r.facts ->> 'dataset_shared')::BIGINT / nullif((r.facts ->> 'dataset_ngrams')::BIGINT, 0), list_max([
+        part.shared / nullif(part.ngrams, 0)
+        FOR part IN from_json(r.facts -> 'parts', '[{"ngrams": "BIGINT", "shared": "BIGINT"}]')
+    ])
+), e.run_at) AS overlap
+FROM internal.entries e JOIN internal.records r USING (record_id)
+JOIN internal.entries m ON (m.body ->> 'calibration_digest') = (e.body ->> 'calibration_digest')
+WHERE e.kind = 'overlap' AND m.kind = 'registration' AND m.is_current GROUP BY ALL;
+
 CREATE VIEW internal.comparison_rows AS
 WITH sums AS (
     SELECT e.*, r.facts, (r.facts ->> 'tokens')::BIGINT AS tokens,
         (r.facts ->> 'nll_sum')::DOUBLE / tokens AS mean,
         (r.facts ->> 'reference_nll_sum')::DOUBLE / tokens AS reference_mean,
-        mean - reference_mean AS difference
+        mean - reference_mean AS difference,
+        (r.facts ->> 'kl_sum')::DOUBLE / tokens AS kl,
+        (r.facts ->> 'same_top')::DOUBLE / tokens AS top
     FROM internal.results e JOIN internal.records r USING (record_id)
     WHERE e.kind = 'comparison'
+), margins AS (
+    SELECT *, internal.margin(facts, difference) AS margin, internal.margin(facts, kl, prefix := 'kl') AS kl_margin,
+        internal.margin(facts, top, prefix := 'same_top') AS top_margin
+    FROM sums
 )
 SELECT
     score_id,
@@ -18,23 +36,17 @@ SELECT
     exp(mean) AS perplexity,
     exp(reference_mean) AS reference_perplexity,
     exp(difference) AS ratio,
-    exp(difference - internal.margin(facts, difference)) AS ratio_low,
-    exp(difference + internal.margin(facts, difference)) AS ratio_high,
-    (facts ->> 'kl_sum')::DOUBLE / tokens AS kl_mean,
+    exp(difference - margin) AS ratio_low,
+    exp(difference + margin) AS ratio_high,
+    kl AS kl_mean,
     (facts -> 'kl_percentiles' ->> '50')::DOUBLE AS kl_median,
     (facts -> 'kl_percentiles' ->> '90')::DOUBLE AS kl_p90,
     (facts -> 'kl_percentiles' ->> '99')::DOUBLE AS kl_p99,
     (facts -> 'kl_percentiles' ->> '100')::DOUBLE AS kl_max,
-    (facts ->> 'same_top')::DOUBLE / tokens AS same_top,
+    top AS same_top,
     (facts ->> 'delta_p_sum')::DOUBLE / tokens AS delta_p_mean,
     sqrt((facts ->> 'delta_p_squares')::DOUBLE / tokens) AS delta_p_rms,
-    CASE
-        WHEN kl_max = 0 THEN 'identical'
-        WHEN ratio_low IS NULL THEN 'too little text to tell'
-        WHEN ratio_low > 1 THEN 'worse'
-        WHEN ratio_high < 1 THEN 'better'
-        ELSE 'no clear difference'
-    END AS verdict,
+    internal.verdict(kl_max = 0, difference, margin) AS verdict,
     facts -> 'kl_percentiles' AS kl_percentiles,
     facts -> 'delta_p_percentiles' AS delta_p_percentiles,
     body ->> 'protocol' AS protocol,
@@ -52,8 +64,14 @@ SELECT
     experiment,
     training_step AS step,
     coalesce(body ->> 'engine', 'transformers') AS engine,
-    coalesce(body ->> 'reference_engine', 'transformers') AS reference_engine
-FROM sums;
+    coalesce(body ->> 'reference_engine', 'transformers') AS reference_engine,
+    internal.clipped(kl - kl_margin, 'inf') AS kl_low,
+    kl + kl_margin AS kl_high,
+    internal.clipped(top - top_margin, 1) AS same_top_low,
+    internal.clipped(top + top_margin, 1) AS same_top_high,
+    o.overlap
+FROM margins LEFT JOIN internal.model_overlaps o
+    ON o.model_digest = (body ->> 'model_digest') AND o.dataset_digest = (body ->> 'dataset_digest');
 
 CREATE VIEW comparisons AS
 SELECT * EXCLUDE (run_id, run_at, entry_id, row_id, is_current) FROM internal.comparison_rows WHERE is_current;
@@ -70,5 +88,5 @@ WITH files AS (
     WHERE e.kind = 'comparison' AND o.kind = 'token_kl' AND record_id NOT IN (FROM internal.doubted)
     GROUP BY ALL
 )
-SELECT f.score_id, f.reference_score_id, t.* EXCLUDE (filename)
+SELECT f.score_id, f.reference_score_id, t.* EXCLUDE (filename, file_row_number)
 FROM $objects(token_kl) t JOIN files f ON t.filename = $store || f.file;

@@ -1,19 +1,30 @@
-"""The sums and quantiles of a comparison."""
+"""The sums of a comparison."""
 
+import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from lossbook.store.artifacts import Stored
 from lossbook.store.folder import Store
-from lossbook.tasks.formats.tables import numbers, read_table, table_rows, table_writer
+from lossbook.tasks.formats.tables import numbers, read_batches, table_rows, table_writer
+from lossbook.tasks.scoring.quantiles import percentiles
 from lossbook.tasks.scoring.sums import unit_moments
 
 # One row for each document or window: the model's summed loss minus the reference's.
 DIFFERENCES = pa.schema([("document", pa.int64()), ("tokens", pa.int64()), ("difference", pa.float64())])
+# One row for each document or window that has tokens. It is small, so it outlives the table of tokens.
+KL_SUMS = pa.schema(
+    [(name, pa.int64()) for name in ("unit", "tokens", "same_top")]
+    + [(name, pa.float64()) for name in ("kl_sum", "kl_max", "delta_p_sum", "delta_p_squares")]
+)
+SUMMED = ("tokens", "same_top", "kl_sum", "kl_squares", "delta_p_sum", "delta_p_squares")
 PERCENTILES = (1, 5, 10, 25, 50, 75, 90, 95, 99, 99.9, 100)
 
 
@@ -30,17 +41,47 @@ def put_differences(store: Store, score: Stored, reference_score: Stored) -> tup
         return table.finish(count=totals["tokens"], covering=[score.digest, reference_score.digest]), dict(totals)
 
 
-def divergence_facts(store: Store, divergences: Sequence[Stored]) -> dict[str, Any]:
-    """Quantiles are exact, which takes about 12 bytes of memory for each token."""
-
-    def column(name: str) -> Any:
-        return np.concatenate([numbers(read_table(store, shard, [name])[name]) for shard in divergences])
-
-    facts: dict[str, Any] = {"same_top": int(column("same_top").sum())}
+def put_kl_sums(store: Store, token_kl: Stored) -> tuple[Stored, dict[str, Any]]:
+    """The table of units, and the totals and quantiles of the whole."""
+    facts: dict[str, Any] = Counter()
+    with table_writer(store, "kl_sums", KL_SUMS) as table:
+        for unit in unit_divergences(store, token_kl):
+            table.append(**unit)
+            facts.update({name: unit[name] for name in SUMMED})
+            for name, value in (("kl", unit["kl_sum"]), ("same_top", unit["same_top"])):
+                facts.update({f"{name}_nv": unit["tokens"] * value, f"{name}_vv": value * value})
+        sums = table.finish(count=facts["tokens"], covering=token_kl.digest)
     for name in ("kl", "delta_p"):
-        values = column(name)
-        facts[f"{name}_sum"] = float(values.sum(dtype=np.float64))
-        facts[f"{name}_squares"] = float(np.square(values).sum(dtype=np.float64))
-        found = np.percentile(values, PERCENTILES, overwrite_input=True)
-        facts[f"{name}_percentiles"] = {f"{at:g}": float(value) for at, value in zip(PERCENTILES, found, strict=True)}
-    return facts
+        found = percentiles(partial(_column, store, token_kl, name), PERCENTILES)
+        facts[f"{name}_percentiles"] = {f"{at:g}": value for at, value in zip(PERCENTILES, found, strict=True)}
+    return sums, dict(facts)
+
+
+def unit_divergences(store: Store, piece: Stored) -> Iterator[dict[str, Any]]:
+    """The rows of `KL_SUMS`, from a comparison's last piece: that table, or in an older record its table of tokens."""
+    if piece.kind == "kl_sums":
+        yield from table_rows(store, piece)
+        return
+    batches = read_batches(store, piece, ["document", "window_index", "kl", "same_top", "delta_p"])
+    for _, parts in itertools.groupby(itertools.chain.from_iterable(map(_batch_sums, batches)), itemgetter("unit")):
+        unit, *more = parts
+        for part in more:  # it runs on into the next batch
+            unit |= {name: unit[name] + part[name] for name in SUMMED} | {"kl_max": max(unit["kl_max"], part["kl_max"])}
+        yield unit
+
+
+def _batch_sums(batch: pa.RecordBatch) -> Iterator[dict[str, Any]]:
+    units, starts, tokens = np.unique(
+        numbers(pc.coalesce(batch["document"], batch["window_index"])), return_index=True, return_counts=True
+    )
+    kl, delta_p = (numbers(batch[name]).astype(np.float64) for name in ("kl", "delta_p"))
+    terms = {"kl_sum": kl, "kl_squares": kl**2, "delta_p_sum": delta_p, "delta_p_squares": delta_p**2}
+    terms["same_top"] = numbers(batch["same_top"]).astype(np.int64)
+    sums = {name: np.add.reduceat(values, starts) for name, values in terms.items()}
+    yield from pa.table(
+        {"unit": units, "tokens": tokens, "kl_max": np.maximum.reduceat(kl, starts), **sums}
+    ).to_pylist()
+
+
+def _column(store: Store, table: Stored, name: str) -> Iterator[Any]:
+    return (numbers(batch[name]) for batch in read_batches(store, table, [name]))

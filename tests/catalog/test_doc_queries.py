@@ -179,7 +179,7 @@ def single_tokens(ask):
 
 def context(ask):
     rows = ask("docs/sql.md", "Does more context")
-    assert {ask.result[row.score_id] for row in rows} == set(RESULTS[:3])
+    assert {ask.result[row.score_id] for row in rows} == set(RESULTS[:4])
     assert [row.from_context for row in rows if row.protocol == "blocks"] == [0, 64]
     for row in rows:
         some = [one for one in plain(*ask.result[row.score_id]) if 0 <= one.context - row.from_context < 64]

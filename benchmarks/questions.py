@@ -1,0 +1,81 @@
+"""Breakdowns and paired tests on made-up results: their cost in a large store, and how often their intervals hold.
+
+python benchmarks/questions.py [large] [coverage]
+"""
+
+import argparse
+import statistics
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+from made_up import Corpus, skewed
+from workbench import lossbook, megabytes, workbench
+
+from lossbook.catalog.queries import connect
+
+DOCUMENTS, TRIALS = 1_000_000, 400
+KL = {"a": 0.06, "b": 0.05}  # and each model's loss is that much above the reference's
+
+
+def filled(corpus: Corpus, rng: np.random.Generator, *, old: bool = False, per_token: bool = False) -> list[str]:
+    """The ids of two models, each compared with one reference."""
+    nll = skewed(rng, corpus.tokens, 3)
+    corpus.score("base", nll, per_token)
+    ids = [corpus.score(model, nll + skewed(rng, corpus.tokens, mean), per_token) for model, mean in KL.items()]
+    for model, mean in KL.items():
+        corpus.compare("base", model, skewed(rng, corpus.tokens, mean), old)
+    corpus.save()
+    return ids
+
+
+def large() -> None:
+    rng = np.random.default_rng(0)
+    metas = [{"domain": f"domain {n % 20}", "id": n, "url": f"https://example.org/{n}"} for n in range(DOCUMENTS)]
+    for store, old in (("new", False), ("old", True)):
+        a, b = filled(
+            Corpus(Path(store).absolute(), rng.integers(1, 20, DOCUMENTS), metas), rng, old=old, per_token=True
+        )
+        print(f"{store} records of three scores and two comparisons, each of {DOCUMENTS:,} documents of 10 tokens:")
+        print(f"  building the catalog: {lossbook('sql', 'FROM runs', '--store', store).seconds:.1f} s")
+        breakdowns = [f"FROM {macro}('domain')" for macro in ("perplexity_by", "comparisons_by")]
+        for query in ("FROM comparisons", *breakdowns, f"FROM paired('{a}', '{b}')"):
+            runs = [lossbook("sql", query, "--store", store) for _ in range(3)]
+            seconds, cpu = (
+                statistics.median(getattr(run, name) for run in runs) for name in ("seconds", "cpu_seconds")
+            )
+            print(f"  {query}: {seconds:.1f} s ({cpu:.1f} of CPU), {megabytes(max(run.peak_bytes for run in runs))}")
+        lossbook("report", "--out", "report.html", "--store", store)
+        print(f"  the report: {Path('report.html').stat().st_size / 1e6:.2f} MB")
+
+
+def coverage() -> None:
+    """Each trial is a corpus of its own, whose documents differ in length by a factor of ten and more."""
+    for units in (10, 30, 200):
+        rng, folder = np.random.default_rng(units), Path(f"units-{units}").absolute()
+        with mock.patch("os.fsync"):
+            sizes = [np.ceil(rng.lognormal(3, 0.7, units)).astype(int) for _ in range(TRIALS)]
+            corpora = [Corpus(folder, tokens, name=str(trial)) for trial, tokens in enumerate(sizes)]
+            pairs = [filled(corpus, rng) for corpus in corpora]
+        with connect(corpora[0].store) as connection:
+            query = (
+                f"SELECT avg((if(model = 'a', {KL['a']}, {KL['b']}) BETWEEN kl_low AND kl_high)::INT) FROM comparisons"
+            )
+            ((kl,),) = connection.execute(query).fetchall()
+            query = "SELECT $3 BETWEEN loss_low AND loss_high, $3 BETWEEN kl_low AND kl_high FROM paired($1, $2)"
+            held = np.mean([connection.execute(query, [*pair, KL["a"] - KL["b"]]).fetchone() for pair in pairs], axis=0)
+        print(f"{units} documents: KL {kl:.1%}, paired loss {held[0]:.1%}, paired KL {held[1]:.1%}")
+
+
+def main() -> None:
+    rows = {row.__name__: row for row in (large, coverage)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("rows", nargs="*", default=list(rows))
+    chosen = parser.parse_args().rows
+    with workbench():
+        for name in chosen:
+            rows[name]()
+
+
+if __name__ == "__main__":
+    main()
