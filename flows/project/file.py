@@ -21,6 +21,7 @@ from lossbook.flows.runtime.options import (
     pick,
 )
 from lossbook.flows.runtime.quantities import parse_duration
+from lossbook.flows.runtime.quantizer_options import QuantizerOptions
 from lossbook.store.errors import InputError, suggestion
 from lossbook.tasks.sources.text_files import read_settings_text
 
@@ -46,10 +47,11 @@ class Table(BaseModel):
         return self.model_dump(exclude_unset=True)
 
 
-def _table_of(*groups: type) -> Any:
+def _table_of(*groups: type, **required: type) -> Any:
     """A table with the same keys as the command line has flags."""
     found = {name: kind for group in groups for name, (kind, option) in declared(group).items() if option.in_file}
     keys: dict[str, Any] = {name: (Names if kind == list[str] else kind, None) for name, kind in found.items()}
+    keys |= {name: (kind, ...) for name, kind in required.items()}
     return create_model("Options", __base__=Table, **keys)
 
 
@@ -67,6 +69,14 @@ class Model(_table_of(StepOptions)):  # type: ignore[misc]
 class Calibration(_table_of(SetOptions)):  # type: ignore[misc]
     recipe: str
     tokenizer: str
+
+
+class Quantization(_table_of(QuantizerOptions, **{"with": str})):  # type: ignore[misc]
+    base: str
+    scheme: str
+    calibration: str | None = None
+    out: str | None = None  # without one, the model is only in the store
+    tags: dict[str, str | int | float | bool] = {}  # noqa: RUF012 (pydantic copies it)
 
 
 class Evaluation(_table_of(ScoreOptions)):  # type: ignore[misc]
@@ -114,6 +124,7 @@ class Project(Table):
     datasets: dict[str, Annotated[Dataset, _short_for("source")]] = {}
     models: dict[str, Annotated[Model, _short_for("path")]] = {}
     calibrations: dict[str, Calibration] = {}
+    quantizations: dict[str, Quantization] = {}
     evaluations: list[Evaluation] = []
     comparisons: list[Comparison] = []
     report: Report | None = None
@@ -161,7 +172,7 @@ def _check(project: Project) -> None:
         for index, table in enumerate(getattr(project, kind)):
             key = f"{kind}[{index}]"
             _defined(f"{key}.data", table.data, "datasets", project.datasets)
-            _defined(f"{key}.models", table.models or [], "models", project.models)
+            _defined(f"{key}.models", table.models or [], "models", project.models | project.quantizations)
             if [] in (table.data, table.models):
                 raise InputError(f"{key} has an empty list of data or models. Name some, or remove the table.")
             try:
@@ -172,9 +183,14 @@ def _check(project: Project) -> None:
                 raise InputError(f"in {key}, {str(error).replace('--', '')}") from None
     for index, comparison in enumerate(project.comparisons):
         _defined(f"comparisons[{index}].reference", [comparison.reference], "models", project.models)
-    if not (project.evaluations or project.comparisons or project.calibrations):
+    for name, table in project.quantizations.items():
+        if name in project.models:
+            raise InputError(f"{name} is in both [models] and [quantizations]. Keep the quantization: it is a model.")
+        if table.base in project.quantizations:
+            raise InputError(f"the base of quantizations.{name} is a quantization too. Name one of [models].")
+    if not (project.evaluations or project.comparisons or project.calibrations or project.quantizations):
         raise InputError("there is nothing to do. Add [[evaluations]], [[comparisons]] or [calibrations.NAME].")
-    if project.evaluations and not project.models:
+    if project.evaluations and not (project.models or project.quantizations):
         raise InputError('there are evaluations but no models. Add [models], as in base = "distilbert/distilgpt2".')
 
 

@@ -8,15 +8,16 @@ from typing import Any
 
 from lossbook.flows.jobs.calib import calibration_job
 from lossbook.flows.jobs.compare import Comparison, as_reference, compared
+from lossbook.flows.jobs.quantize import Order, SetMaker, find_set, set_of
 from lossbook.flows.jobs.register import named_set
 from lossbook.flows.project.file import FILE_NAME, Project, read_project
 from lossbook.flows.project.models import Found, find_models
 from lossbook.flows.project.paths import add_paths, report_of
+from lossbook.flows.project.quantizations import check_leave, once_made
 from lossbook.flows.runtime.inputs import Inputs
 from lossbook.flows.runtime.options import (
     CalibOptions,
     CompareOptions,
-    ProjectOptions,
     ReadOptions,
     SetOptions,
     Spec,
@@ -25,8 +26,10 @@ from lossbook.flows.runtime.options import (
     checked,
     pick,
 )
+from lossbook.flows.runtime.quantizer_options import QuantizeOptions, QuantizerOptions, RunProjectOptions
 from lossbook.flows.runtime.request import Outcome, Request
 from lossbook.flows.runtime.runner import Job, Runner
+from lossbook.flows.stages.quantization import Quantization
 from lossbook.flows.stages.registration import registration
 from lossbook.flows.stages.scores import Evaluation, at_step, data_for, placement_of
 from lossbook.flows.stages.windows import EvalData
@@ -56,7 +59,7 @@ def project_request(path: Spec = FILE_NAME, *, may_wait: bool = False, **given: 
         in_file["store"] = file.parent / local_folder(in_file["store"]).expanduser()
     if given.keys() & {"dask", "workers"}:
         in_file |= {"dask": None, "workers": None}
-    options = checked(in_file | given, ProjectOptions)
+    options = checked(in_file | given, RunProjectOptions)
     placement_of(options)  # a wrong device fails the run, not each of its models
 
     def jobs(inputs: Inputs) -> list[Job]:
@@ -82,14 +85,16 @@ def project_request(path: Spec = FILE_NAME, *, may_wait: bool = False, **given: 
 class _Jobs:
     """What cannot be resolved becomes a job that fails, so that it stops nothing else."""
 
-    def __init__(self, project: Project, inputs: Inputs, options: ProjectOptions, may_wait: bool) -> None:
+    def __init__(self, project: Project, inputs: Inputs, options: RunProjectOptions, may_wait: bool) -> None:
         self._project, self._inputs, self._options, self._may_wait = project, inputs, options, may_wait
         self._failed: list[Job] = []
+        self._orders: dict[str, Order] = {}  # of [quantizations], filled with `_models`
 
     def all(self) -> list[Job]:
         project = self._project
         first = [job for name in project.calibrations for job in self._attempt(partial(self._calibration, name))]
         first += [job for name in project.models for job in self._attempt(partial(self._registrations, name))]
+        first += [self._orders[name].job() for name in self._models if name in self._orders]
         references: list[Job] = []
         rest: list[Job] = []
         for table in project.comparisons:
@@ -105,7 +110,7 @@ class _Jobs:
         # Each model's jobs together, so that it loads once. Its comparisons come first: they score it too.
         by_model: dict[str, list[Job]] = {}
         for job in [*references, *rest]:
-            by_model.setdefault(job.inputs["model_digest"], []).append(job)
+            by_model.setdefault(job.inputs.get("model_digest") or job.label, []).append(job)
         return [*first, *(job for jobs in by_model.values() for job in jobs), *self._failed]
 
     @cached_property
@@ -124,7 +129,37 @@ class _Jobs:
             except InputError as error:
                 self._failed.append(_failing("project", InputError(f"models.{key}: {error}")))
                 models[key] = replace(found, ready=[], waiting=[key])
+        for key, table in project.quantizations.items():
+            models[key] = Found(waiting=[key])
+            try:
+                if order := self._order(key, table, models):
+                    self._orders[key], models[key] = order, Found(ready=[order.stand_in])
+            except LossbookError as error:
+                self._failed.append(_failing("project", InputError(f"quantizations.{key}: {error}")))
         return models
+
+    def _order(self, name: str, table: Any, models: dict[str, Found]) -> Order | None:
+        check_leave(table.options, allowed=bool(self._options.get("allow_commands")))
+        found = models.get(table.base) or Found(ready=[self._inputs.model(table.base)])
+        if len(found.ready) > 1 or (found.is_empty and not self._may_wait):
+            raise InputError(f"its base {table.base} matches {len(found.ready)} models, and a base is one.")
+        if not found.ready:  # it has failed or waits, and has said so
+            return None
+        options = checked(
+            {**pick(table.options, QuantizerOptions), "quiet": self._options.get("quiet")}, QuantizeOptions
+        )
+        quantization = Quantization.of(self._inputs, found.ready[0], table.options["with"], table.scheme, options)
+        tags = {key: str(value) for key, value in table.tags.items()}
+        return Order.of(quantization, self._set(table.calibration, found.ready[0]), table.out, name, tags)
+
+    def _set(self, name: str | None, base: ModelFiles) -> SetMaker | None:
+        if name is None or name not in self._project.calibrations:
+            return find_set(self._inputs, name, base, {})
+        make = set_of(self._calibration(name, bare=True)[0])
+        return lambda runner: (make(runner)[0], [])  # its own job names it
+
+    def _job(self, model: ModelFiles, job_for: Callable[[ModelFiles], Job]) -> Job:
+        return once_made(self._orders[model.name], job_for) if model.stored else job_for(model)
 
     def _chosen(self, keys: list[str] | None) -> list[ModelFiles]:
         return [model for key in (self._models if keys is None else keys) for model in self._models[key].ready]
@@ -163,8 +198,10 @@ class _Jobs:
         except InputError as error:
             raise InputError(f"datasets.{name}: {error}") from None
 
-    def _calibration(self, name: str) -> list[Job]:
+    def _calibration(self, name: str, *, bare: bool = False) -> list[Job]:
+        """If `bare`, it writes no file and checks no overlap."""
         table = self._project.calibrations[name]
+        table = table.model_copy(update=dict.fromkeys(("out", "exports", "overlap"))) if bare else table
         options = {**pick(table.options, SetOptions), "name": name}
         if dataset := self._project.datasets.get(table.data or ""):  # as a spec, which a recipe may add a file name to
             options |= {"data": dataset.source, **pick(dataset.options, ReadOptions)}
@@ -204,7 +241,9 @@ class _Jobs:
             error = InputError(f"{model.name} has no tokenizer files. Add them, or give the evaluation a tokenizer.")
             self._failed.append(_failing(model.name, error, model=(model.name, model.origin)))
             return []
-        return [Evaluation.of(model, self._eval_data(table, model, data), self._options).job()]
+        return [
+            self._job(model, lambda one: Evaluation.of(one, self._eval_data(table, one, data), self._options).job())
+        ]
 
     def _comparison(self, table: Any, data: str) -> list[Job]:
         references = self._chosen([table.reference])
@@ -222,7 +261,11 @@ class _Jobs:
             except LossbookError as error:
                 self._failed.append(_failing(model.name, error, model=(model.name, model.origin)))
         comparison = Comparison(reference, others, table.options)
-        return [comparison.reference_job(), *map(comparison.job, others)]
+
+        def job_for(model: ModelFiles) -> Job:
+            return comparison.job(compared(model, reference, options))
+
+        return [comparison.reference_job(), *(self._job(one.model, job_for) for one in others)]
 
 
 def _failing(label: str, error: LossbookError, *, model: tuple[str, str] | None = None) -> Job:

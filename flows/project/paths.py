@@ -20,7 +20,8 @@ def add_inputs(paths: Paths, project: Project, file: Path) -> None:
     sources = {name for table in sets for name in (table.data, *(table.overlap or ())) if name}
     paths.sources.update(sources - project.datasets.keys(), (table.source for table in project.datasets.values()))
     tokenizers = [table.options.get("tokenizer") for table in [*sets, *project.scorings]]
-    named = {name for name in (*tokenizers, *(table.base for table in models)) if name}
+    bases = [table.base for table in models] + [table.base for table in project.quantizations.values()]
+    named = {name for name in (*tokenizers, *bases) if name}
     paths.models.update(named - project.models.keys(), (table.path for table in models))
     recipes = {absolute(table.recipe, file.parent) for table in sets if table.recipe not in BUILT_IN}
     used = {table.calibration for table in models if table.calibration} - project.calibrations.keys()

@@ -35,6 +35,7 @@ from lossbook.store.records import Record
 from lossbook.store.runs import Entry
 from lossbook.store.steps import Call
 from lossbook.tasks.models.placement import runs_a_model, takes_the_device
+from lossbook.tasks.quantizers.process import ToolError
 
 T = TypeVar("T")
 MAX_BRANCHES = 4  # at once
@@ -50,7 +51,7 @@ class FlowRunner(Runner):
         super().__init__(cache, planner.records)
         self._tasks, self._meter, self._upcoming = tasks, meter, list(planner.unfinished)
         self._locks: dict[str, threading.Lock] = {}  # by key, so that a step that two threads want is one task
-        self._refused: dict[str, InputError] = {}  # by key: it would only fail again
+        self._refused: dict[str, LossbookError] = {}  # by key: it would only fail again
         self._busy: set[Job] = set()  # those that have had a task
         self._used = False  # whether the job in hand has had a step
         self._stop = threading.Event()
@@ -173,7 +174,7 @@ class FlowRunner(Runner):
             try:
                 with progress.watched_by(advance):
                     self._tasks.compute(cache, calls, self.job.label)
-            except InputError as error:
+            except (InputError, ToolError) as error:
                 if len(calls) == 1:
                     self._refused[calls[0].key] = error
                 raise

@@ -8,6 +8,7 @@ from typing import Annotated, TypedDict
 from lossbook.flows.runtime.options import (
     Option,
     PickleOptions,
+    ProjectOptions,
     ReadOptions,
     RecipeOptions,
     RunOptions,
@@ -84,3 +85,9 @@ class BuildOptions(RecipeOptions, TokenFileOptions, ReadOptions, total=False):
 
 
 class QuantizeOptions(QuantizerOptions, BuildOptions, PickleOptions, RunOptions): ...
+
+
+class RunProjectOptions(ProjectOptions, total=False):
+    allow_commands: Annotated[
+        bool, Option("Run the programs that the project file names, such as a quantizer.", in_file=False)
+    ]

@@ -25,6 +25,10 @@ SIGNALS = {128 + number: number.name for number in signal.Signals}
 log = logging.getLogger("lossbook")
 
 
+class ToolError(LossbookError):
+    """A tool failed. It is not started again for the same work within a run."""
+
+
 def run_tool(
     name: str,
     arguments: Sequence[str | Path],
@@ -61,14 +65,14 @@ def run_tool(
     return work / LOG
 
 
-def failure(what: str, work: Path) -> LossbookError:
+def failure(what: str, work: Path) -> ToolError:
     with (work / LOG).open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
         text = re.sub(r"\x1b\[[\d;]*[A-Za-z]", "", file.read().decode(errors="replace"))
     if shutil.disk_usage(work).free < FULL_BYTES or "No space left on device" in text:
         what += ". The disk is full: free some space (see `lossbook gc --weights`)"
     lines = [f"\n    {line.rstrip()}" for line in text.splitlines() if line.strip()][-TAIL_LINES:]
-    return LossbookError(
+    return ToolError(
         f"{what}. Nothing of it was kept. {'Its log ends:' if lines else 'It printed nothing.'}" + "".join(lines)
     )
 

@@ -7,7 +7,8 @@ from lossbook.api.calls import typed
 from lossbook.api.scores import Comparison, Score, comparisons_of
 from lossbook.flows.project.jobs import project_request
 from lossbook.flows.runtime.guest import as_guest
-from lossbook.flows.runtime.options import ProjectOptions, Spec
+from lossbook.flows.runtime.options import Spec
+from lossbook.flows.runtime.quantizer_options import RunProjectOptions
 from lossbook.flows.runtime.session import execute
 
 
@@ -26,7 +27,7 @@ class Run:
 
 
 @as_guest()
-def run(path: Spec = "lossbook.toml", **options: Unpack[ProjectOptions]) -> Run:
+def run(path: Spec = "lossbook.toml", **options: Unpack[RunProjectOptions]) -> Run:
     """Bring a project up to date. The options are those of `lossbook run`, with underscores.
 
     A model that fails does not raise: it is in `failures`, and the others have their results.

@@ -1,5 +1,6 @@
 """The command `run`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,13 +9,14 @@ from lossbook.cli.compare import show_comparisons
 from lossbook.cli.eval import show_scores
 from lossbook.cli.options import Json, ProjectFile, with_options
 from lossbook.cli.outcomes import carry_out
-from lossbook.flows.runtime.options import ProjectOptions
+from lossbook.cli.register import show_models
+from lossbook.flows.runtime.quantizer_options import RunProjectOptions
 
 if TYPE_CHECKING:
     from lossbook.flows.runtime.request import Outcome
 
 
-@with_options(ProjectOptions)
+@with_options(RunProjectOptions)
 def command(file: ProjectFile = Path("lossbook.toml"), json: Json = False, **options: Any) -> None:
     """Bring all that a project file asks for up to date.
 
@@ -28,6 +30,9 @@ def command(file: ProjectFile = Path("lossbook.toml"), json: Json = False, **opt
 
 
 def _show(outcome: "Outcome") -> None:
+    made = [result for result in outcome.of_kind("registration") if "warnings" in result.entry.body]
+    show_models(replace(outcome, results=made), "Made")
+    print(end="\n" * bool(made))
     for kind, show in {"calibration": show_calibrations, "score": show_scores, "comparison": show_comparisons}.items():
         if outcome.of_kind(kind):
             show(outcome)

@@ -5,10 +5,10 @@ from typing import Any
 
 from lossbook.cli.options import ProjectFile, with_options
 from lossbook.cli.output import complain
-from lossbook.flows.runtime.options import ProjectOptions
+from lossbook.flows.runtime.quantizer_options import RunProjectOptions
 
 
-@with_options(ProjectOptions, without="force dry_run quiet")
+@with_options(RunProjectOptions, without="force dry_run quiet")
 def command(file: ProjectFile = Path("lossbook.toml"), **options: Any) -> None:
     """Run a project on its schedules. They are Prefect deployments, served until Ctrl-C.
 

@@ -13,13 +13,13 @@ from lossbook.store.weights import WEIGHTS
 
 pytestmark = pytest.mark.usefixtures("without_prefect")
 
-# It clears the low byte of each weight, or with a set the two low bytes of the last one as well.
+# It cuts each weight to bfloat16, and lets the set change the last one.
 TOOL = """import shutil, sys
 base, out, *more = sys.argv[1:]
 shutil.copytree(base, out)
 data = bytearray(open(out + "/model.safetensors", "rb").read())
 start = 8 + int.from_bytes(data[:8], "little")
-data[start::4] = bytes(len(data[start::4]))
+data[start::4] = data[start + 1 :: 4] = bytes(len(data[start::4]))
 data[-4] = sum(open(more[0], "rb").read()) % 255 + 1 if more else 0
 open(out + "/model.safetensors", "wb").write(data)
 open("calls", "a").write("x")
@@ -202,3 +202,33 @@ def test_gc_clears_the_work_folder_of_a_killed_run_and_leaves_a_live_one(quantiz
     with work_folder(store) as live:
         assert cli.json("gc")["freed_bytes"] == 1000
         assert live.exists() and not dead.exists()
+
+
+def test_a_project_quantizes_only_with_the_flag_and_scores_outlive_the_weights(quantize, cli):
+    write_project()
+    assert "--allow-commands" in cli("run", status=1).err and not Path("calls").exists()
+    first = cli.json("run", "--allow-commands")
+    (row,) = cli.sql("SELECT model, kl_mean, warnings FROM comparisons")
+    assert row["model"] == "q" and 0 < row["kl_mean"] < 0.01 and "overlaps" in row["warnings"][0]
+    assert {one["kind"] for one in cli.json("gc", "--weights")["taken"]} == {WEIGHTS}
+    assert not any(Path(".lossbook/derived/models").iterdir())
+    again = cli.json("run", "--allow-commands")
+    assert again["steps"]["computed"] == 0 and again["results"] == first["results"] and calls() == 1
+    write_project(limit=3)
+    cli("run", "--allow-commands")
+    assert calls() == 2
+    store = Store.find()
+    weights = next(store.root / file for file in store.objects(WEIGHTS) if file.endswith(".safetensors"))
+    weights.chmod(0o644)
+    weights.write_bytes(weights.read_bytes()[:-4] + b"\0\0\0\x7f")
+    write_project(limit=4)
+    assert "damaged file was set aside" in cli("run", "--allow-commands").err and calls() == 3
+    assert max(row["kl_mean"] for row in cli.sql("SELECT kl_mean FROM comparisons")) < 0.01
+    cli("verify")
+
+
+def test_a_projects_limit_holds_for_its_quantization_and_a_failed_tool_runs_once(quantize, cli):
+    write_project(limit="2\nmax_kl = 0.0")
+    assert "limit exceeded: q against alpha" in cli("run", "--allow-commands", status=3).err
+    Path("tool.py").write_text("open('calls', 'a').write('x'); raise SystemExit('no luck')")
+    assert cli("run", "--allow-commands", status=1).err.count("no luck") == 1 and calls() == 2
