@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from lossbook.store.errors import InputError
 from lossbook.store.keys import digest_of
+from lossbook.tasks.tokenization.bulk import BulkEncoder
 from lossbook.tasks.tokenization.decoder import decode_stream
 from lossbook.tasks.tokenization.encoded import Batch, Encoded, join
 from lossbook.tasks.tokenization.pieces import PieceEncoder
@@ -136,7 +137,8 @@ class Encoder:
                     backend.encode_special_tokens = plain_specials
                 pieces = PieceEncoder(backend, self._vocabulary, self.splits)
                 splits = self.splits if self.cuttable else None
-                self._routes[plain_specials] = WordEncoder(pieces, splits) if splits else pieces
+                bulk = BulkEncoder(backend, self._vocabulary, splits) if splits and pieces.keeps_bytes else None
+                self._routes[plain_specials] = WordEncoder(pieces, splits, bulk) if splits else pieces
             return self._routes[plain_specials]
 
     def _encode_slowly(self, text: str, plain_specials: bool) -> Encoded:

@@ -13,6 +13,7 @@ from functools import partial
 
 import numpy as np
 
+from lossbook.tasks.tokenization.bulk import BulkEncoder
 from lossbook.tasks.tokenization.encoded import Batch, concatenate
 from lossbook.tasks.tokenization.pieces import PieceEncoder
 from lossbook.tasks.tokenization.split_points import ANCHOR, SplitPoints
@@ -25,8 +26,8 @@ _WORD_ENDS = [(0x21, 0x7F), (0xC0, 0x100), (0x3AC, 0x3CF), (0x430, 0x460), (0x5D
 
 
 class WordEncoder:
-    def __init__(self, pieces: PieceEncoder, splits: SplitPoints) -> None:
-        self._pieces = pieces
+    def __init__(self, pieces: PieceEncoder, splits: SplitPoints, bulk: BulkEncoder | None) -> None:
+        self._pieces, self._bulk = pieces, bulk
         self._splits = splits
         ends = "".join(chr(code) for span in _WORD_ENDS for code in range(*span) if splits.holds(chr(code) + " "))
         self._first_space = re.compile(f" (?<=[{re.escape(ends)}] )|\\Z")
@@ -35,6 +36,8 @@ class WordEncoder:
 
     def encode(self, texts: Sequence[str], anchor: str) -> Batch:
         """With an anchor, each text follows a split point."""
+        if self._bulk and (found := self._bulk.encode(texts)):
+            return found
         rounds, counts = [], np.zeros(len(texts), np.int64)
         for before, pieces in self._rounds(texts, anchor):
             rounds.append(self._encode_round(list(pieces.values()), before))
