@@ -11,13 +11,15 @@ from lossbook.flows.runtime.request import Request
 from lossbook.flows.runtime.runner import Job, Runner
 from lossbook.flows.stages.tokens import Columns, document_tokens, source_stream, vocabulary_of
 from lossbook.flows.stages.windows import EvalData
-from lossbook.store.artifacts import Artifact
+from lossbook.store.artifacts import Artifact, Stored
 from lossbook.store.errors import InputError
 from lossbook.store.exports import check_target
 from lossbook.store.keys import digest_of
 from lossbook.store.records import Record
 from lossbook.store.runs import Entry
+from lossbook.store.steps import Call
 from lossbook.tasks.models.locate import TokenizerFiles
+from lossbook.tasks.scoring.protocols import Windowing
 from lossbook.tasks.sources.counts import counted
 from lossbook.tasks.sources.formats import format_of
 from lossbook.tasks.sources.locate import Source
@@ -107,26 +109,13 @@ def _token_file(
     narrowest, plain = "uint16" if vocab.size <= 1 << 16 else "uint32", options.get("plain_specials", False)
     if options.get("token_dtype") == "uint16" != narrowest:
         raise InputError(f"{tokenizer.name} has {vocab.size:,} ids, and uint16 ends at 65,535. Drop --token-dtype.")
-    if form == "text" and [format_of(file) for file in source.files] == ["text"]:
-        # One document of any size is read as a stream, in bounded memory.
-        tokens = source_stream(runner, source, tokenizer, reading, vocab, plain_specials=plain)
-    else:
-        examples, reward = form != "text", form == "reward"
-        tokens = document_tokens(
-            runner, source, tokenizer, reading, examples=examples, plain_specials=plain, reward_model=reward
-        )
-    many = tokens.documents is not None and tokens.documents.count > 1
-    separated = form == "text" and many and (suffix != ".parquet" or length is not None)
-    if separated and vocab.eos is None:
-        raise InputError(f"{tokenizer.name} has no EOS to put between documents. Write .parquet, which has rows.")
-    windowing = None
-    if form == "responses":
-        as_scored = pick({**options, "length": length}, ScoreOptions)
-        data = EvalData(source=source, tokenizer=tokenizer, options=as_scored, reading=reading)
-        windowing = data.windowing(runner, vocab, tokens)
-    record = runner(
-        write_token_file(
-            tokens=tokens.chunks,
+    # One document of any size is read as a stream, in bounded memory.
+    is_stream = form == "text" and [format_of(file) for file in source.files] == ["text"]
+    has_separators = form == "text" and not is_stream and (suffix != ".parquet" or length is not None)
+
+    def write(chunks: list[Stored], separated: bool = has_separators, windowing: Windowing | None = None) -> Call:
+        return write_token_file(
+            tokens=chunks,
             suffix=suffix,
             form=form,
             windowing=windowing,
@@ -138,5 +127,21 @@ def _token_file(
             vocabulary=vocab.digest,
             added_bos=vocab.bos if vocab.bos in vocab.prefix[-1:] else None,
         )
-    )
-    return record, tokens.columns
+
+    with runner.feeding(write if form == "text" else None):
+        if is_stream:
+            tokens = source_stream(runner, source, tokenizer, reading, vocab, plain_specials=plain)
+        else:
+            examples, reward = form != "text", form == "reward"
+            tokens = document_tokens(
+                runner, source, tokenizer, reading, examples=examples, plain_specials=plain, reward_model=reward
+            )
+    separated = has_separators and tokens.documents is not None and tokens.documents.count > 1
+    if separated and vocab.eos is None:
+        raise InputError(f"{tokenizer.name} has no EOS to put between documents. Write .parquet, which has rows.")
+    windowing = None
+    if form == "responses":
+        as_scored = pick({**options, "length": length}, ScoreOptions)
+        data = EvalData(source=source, tokenizer=tokenizer, options=as_scored, reading=reading)
+        windowing = data.windowing(runner, vocab, tokens)
+    return runner(write(tokens.chunks, separated, windowing)), tokens.columns

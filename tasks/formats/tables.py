@@ -19,6 +19,10 @@ from lossbook.store.keys import digest_of
 
 ROW_GROUP_BYTES = 8 << 20
 ROWS_AT_ONCE = 4096
+# No query reads these kinds. Like this they are smaller, and written in two thirds of the time.
+_WHOLE = {"use_dictionary": False, "write_statistics": False}
+_BY_BYTE = dict.fromkeys(("ids.list.element", "sizes.list.element"), "BYTE_STREAM_SPLIT")
+BULKY: dict[str, dict[str, Any]] = {"text": _WHOLE, "tokens": _WHOLE | {"column_encoding": _BY_BYTE}}
 
 
 class TableWriter:
@@ -26,9 +30,8 @@ class TableWriter:
 
     def __init__(self, store: Store, kind: str, schema: pa.Schema, path: Path) -> None:
         self._store, self._kind, self._schema, self._path = store, kind, schema, path
-        self._file = pq.ParquetWriter(
-            path, schema, compression="zstd", use_compliant_nested_type=True, use_dictionary=_repetitive(schema)
-        )
+        options = {"use_dictionary": _repetitive(schema)} | BULKY.get(kind, {})
+        self._file = pq.ParquetWriter(path, schema, compression="zstd", use_compliant_nested_type=True, **options)
         self._hashers: defaultdict[str, blake3] = defaultdict(blake3)
         self._rows: list[Mapping[str, Any]] = []
         self._tables: list[pa.Table] = []

@@ -13,6 +13,7 @@ from lossbook.tasks.formats.tables import TableWriter, table_writer
 from lossbook.tasks.sources.documents import Document
 
 SCHEMA = pa.schema([("meta", pa.string())])
+ENCODER = json.JSONEncoder(ensure_ascii=False, sort_keys=True)
 
 
 class MetaWriter:
@@ -20,7 +21,7 @@ class MetaWriter:
         self._table = table
 
     def add(self, meta: dict[str, Any]) -> None:
-        self._table.append(meta=json.dumps(meta, ensure_ascii=False, sort_keys=True))
+        self._table.append(meta=ENCODER.encode(meta))
 
     def texts(self, documents: Iterable[Document]) -> Iterator[str]:
         """Pass on each document's text, and keep the rest."""

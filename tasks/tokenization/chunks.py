@@ -32,7 +32,7 @@ def whole(documents: Iterable[Document]) -> Iterator[Document]:
     for document in documents:
         pieces.append(document.text)
         if not document.more:
-            yield Document(text="".join(pieces), meta=document.meta)
+            yield Document(text="".join(pieces), meta=document.meta) if len(pieces) > 1 else document
             pieces = []
 
 
