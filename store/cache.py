@@ -7,11 +7,12 @@ state, so a run can be killed at any point, and the next one needs no repair.
 import contextlib
 import operator
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 
-from lossbook.store import journal
+from lossbook.store import journal, progress
 from lossbook.store.artifacts import Artifact, Outside, Stored
 from lossbook.store.errors import LossbookError
 from lossbook.store.folder import DamagedError, GoneError, Store
@@ -34,8 +35,8 @@ class Cache:
     force: bool = False  # only this run's own records are hits
     across_versions: bool = False
     needed: frozenset[str] = frozenset()  # objects that must really be there, even if `gc` took them on purpose
-    # By key: outputs that were computed before they were asked for, each with the store that watched its reads.
-    early: dict[str, tuple[Store, Output]] = field(default_factory=dict, compare=False)
+    # By key: outputs that were begun before they were asked for. One that failed is None.
+    early: dict[str, Future[Output | None]] = field(default_factory=dict, compare=False)
     on_commit: Callable[[], None] | None = field(default=None, compare=False)
     drive: Drive = field(default=operator.call, compare=False)
 
@@ -99,7 +100,7 @@ class Cache:
         self._check(whole)
         outside = [item for items in whole.inputs.values() for item in items if isinstance(item, Outside)]
         watch = Watch(file for item in outside for file in item.hashed)
-        store, early = self.early.pop(calls[0].key, (self.store.watched(), None))
+        store = self.store.watched()
 
         def finish(call: Call, made: Output | Deferred, seconds: float) -> None:
             output = made if isinstance(made, Output) else made()
@@ -116,8 +117,7 @@ class Cache:
 
         def run(queue: Callable[[Callable[[], None]], None]) -> None:
             started = time.monotonic()
-            result = early or whole.step.function(store, **whole.arguments)
-            for call, made in zip(calls, [result] if isinstance(result, Output) else result, strict=True):
+            for call, made in zip(calls, self._outputs(store, calls), strict=True):
                 seconds, started = time.monotonic() - started, time.monotonic()
                 if isinstance(made, Output):
                     finish(call, made, seconds)
@@ -137,6 +137,16 @@ class Cache:
             watch.check()
             store.check_reads()
             raise
+
+    def _outputs(self, store: Store, calls: list[Call]) -> Iterator[Output | Deferred]:
+        """The early ones as far as they go, and then the step's own."""
+        for done, call in enumerate(calls):
+            if not ((early := self.early.pop(call.key, None)) and (output := early.result())):
+                result = call.step.function(store, **join(calls[done:]).arguments)
+                yield from [result] if isinstance(result, Output) else result
+                return
+            yield output
+            progress.advance(call.amount)
 
     def _check(self, call: Call) -> None:
         self.store.need(*call.stored_inputs)

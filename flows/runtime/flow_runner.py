@@ -11,7 +11,7 @@ import copy
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -34,6 +34,7 @@ from lossbook.store.queues import Feed
 from lossbook.store.records import Record
 from lossbook.store.runs import Entry
 from lossbook.store.steps import Call
+from lossbook.tasks.engines.scorer import UnusableModelError
 from lossbook.tasks.models.placement import runs_a_model, takes_the_device
 from lossbook.tasks.quantizers.process import ToolError
 
@@ -60,6 +61,7 @@ class FlowRunner(Runner):
         self._follower: Follower | None = None
         self._answered: Call | None = None
         self._cutting: Future[Any] | None = None  # while its first shards are being scored
+        self._model_fault: UnusableModelError | None = None  # what those shards met, in the job in hand
         self._context = contextvars.copy_context()  # the flow's, so that tasks from other threads are its own
 
     def each(self, call: Call) -> list[Record]:
@@ -97,9 +99,10 @@ class FlowRunner(Runner):
         if self._is_lookahead or self._tasks.cluster:
             return cut(self)
         shards, cutter, self._used = Feed[Stored](), copy.copy(self), True
+        failed = threading.Event()
 
         def on_put(stored: Stored) -> None:
-            if self._stop.is_set():
+            if self._stop.is_set() or failed.is_set():
                 raise _StoppedError
             if stored.kind == "shard":
                 shards.add(stored)
@@ -108,12 +111,19 @@ class FlowRunner(Runner):
         with self._threads(1) as pool:
             self._cutting = cutting = pool.submit(contextvars.copy_context().run, cut, cutter)
             cutting.add_done_callback(lambda _: shards.close(cancel=True))
-            # This ends when the cutting does. A fault of the model comes again later, where its window can be named.
-            with contextlib.suppress(Exception):
+            try:
                 coming = iter(shards)
                 while True:  # in the groups that tasks have anyway, so that no timing decides what shares a batch
                     use(list(itertools.islice(coming, ITEMS_PER_TASK)))
-            self._cutting = None
+            except (CancelledError, _StoppedError):  # the cutting has ended, well or badly
+                pass
+            except UnusableModelError as error:  # The job's own call names its window, and is remembered as failed.
+                self._model_fault = error
+            except Exception:
+                failed.set()
+                raise
+            finally:
+                self._cutting = None
             return cutting.result()
 
     def export(self, artifact: Stored, target: Path) -> None:
@@ -138,7 +148,7 @@ class FlowRunner(Runner):
     def _attempt(self) -> list[Entry]:
         if self._lookahead:
             self._lookahead.exception()  # a failure comes again here, where it counts against its job
-        self._lookahead, self._used = None, False
+        self._lookahead, self._model_fault, self._used = None, None, False
         entries = self.job.work(self)
         if self._used and self.job not in self._busy:
             self._tasks.cached(self.job.label)
@@ -156,6 +166,8 @@ class FlowRunner(Runner):
             yield self.cache
 
     def _compute(self, cache: Cache, calls: list[Call]) -> None:
+        if self._model_fault and runs_a_model(calls[0]):
+            raise self._model_fault
         if calls[0].key in self._refused:
             raise self._refused[calls[0].key]
         if not self.cache.force and (reason := self.cache.why_missing(calls[0])):

@@ -25,9 +25,11 @@ def head_start(
     """Feed `follower` the outputs of `calls`, which the block computes. It gives a function to call at each commit."""
     feed, store, adding = Feed[Stored](), cache.store.watched(), threading.Lock()
 
-    def follow() -> Output:
+    def follow() -> Output | None:
         call = follower(cast("list[Stored]", feed))
-        return cast("Output", call.step.function(store, **call.arguments))
+        output = cast("Output", call.step.function(store, **call.arguments))
+        store.check_reads()
+        return output
 
     def catch_up() -> None:
         with adding:  # two tasks may be writing
@@ -42,6 +44,6 @@ def head_start(
             catch_up()
             feed.close(cancel=len(feed.items) < len(calls))
             if not result.exception():
-                cache.early[follower(feed.items).key] = (store, result.result())
+                cache.early[follower(feed.items).key] = result
         finally:
             feed.close(cancel=True)

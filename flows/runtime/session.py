@@ -69,11 +69,14 @@ def _execute(run: Run, in_this_flow: bool) -> Outcome:
             return run.publish()
         from lossbook.flows.orchestration import server
         from lossbook.flows.runtime.preload import preload
+        from lossbook.flows.runtime.tokenizing_process import tokenizing_process
 
         session.hold_server()
-        with server.lease() as local:  # a session's server may have been stopped meanwhile
+        with server.lease() as local, contextlib.ExitStack() as stack:  # a session's server may have been stopped
             if not (request.options.get("dask") or request.options.get("workers")):
-                preload(next(iter(planner.unfinished.values())), run.cache)
+                plan = next(iter(planner.unfinished.values()))
+                stack.enter_context(tokenizing_process([*plan.misses, *plan.guesses], run.cache))
+                preload(plan, run.cache)
             with as_guest():  # gives the root logger back before the work, which may take hours
                 from lossbook.flows.orchestration.flow import run_as_flow
 

@@ -10,6 +10,8 @@ from lossbook.flows.runtime.runner import Runner
 from lossbook.store.errors import InputError
 from lossbook.store.folder import Store
 from lossbook.store.records import all_records
+from lossbook.tasks.engines.scorer import UnusableModelError
+from lossbook.tasks.engines.transformers.engine import Engine
 from lossbook.tasks.scoring import losses, shards, sums
 from lossbook.tasks.steps import tokens
 from lossbook.tasks.tokenization import chunks
@@ -138,3 +140,17 @@ def test_a_shard_that_is_damaged_under_the_early_summary_is_made_again(cli, monk
     done = cli.json("eval", "alpha", *DATA)
     assert done["results"][0]["perplexity"] == pytest.approx(expected["perplexity"], rel=1e-6)
     assert not any(map(Store.find().is_damaged, Store.find().objects()))
+
+
+@pytest.mark.parametrize("kind", [UnusableModelError, InputError])
+def test_a_model_that_fails_on_the_first_shards_is_tried_once(cli, monkeypatch, kind):
+    failed = threading.Event()
+
+    def fail(_):
+        failed.set()
+        raise kind("It broke.")
+
+    before_each(monkeypatch, tokens, "_written", wait_at(8, failed))
+    tries = before_each(monkeypatch, Engine, "score", fail)
+    assert "It broke." in cli.refuses("eval", "alpha", *DATA) and len(tries) == 1
+    assert ("failed in an earlier run" in cli.refuses("eval", "alpha", *DATA)) == (kind is UnusableModelError)
