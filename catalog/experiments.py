@@ -44,7 +44,7 @@ def checkpoint_of(name: str, origin: str, training: Mapping[str, Any]) -> Checkp
             step, home = int(found[2]), found[1] or ""
         elif not on_hub and (found := _AS_REVISION.fullmatch(name) or _IN_PATH.fullmatch(name)):
             step, label = int(found[2]), label or (None if home else found[1])
-    home = training.get("folder", home)
+    home = training.get("folder") or home
     is_named = step is not None and not label and posixpath.basename(home).strip(".")
     return Checkpoint(step, label, home if is_named else None)
 

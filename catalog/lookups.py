@@ -95,3 +95,17 @@ def input_names(store: Store) -> list[tuple[str, str]]:
     """
     with connect(store) as connection:
         return [(row["kind"], row["name"]) for row in select(connection, query)]
+
+
+def checkpoint_results(store: Store) -> list[dict[str, Any]]:
+    """The current scores and comparisons of models that have a step, and were not in memory."""
+    if not store.exists:
+        return []
+    query = """
+        SELECT e.kind, slot, e.digest, record_id, given, origin, merged_from, experiment, training_step AS step,
+            (facts ->> 'nll_sum')::DOUBLE AS nll_sum
+        FROM internal.entries e JOIN internal.records USING (record_id)
+        WHERE is_current AND training_step IS NOT NULL AND origin <> 'memory' ORDER BY run_at
+    """
+    with connect(store, catch_up=False) as connection:
+        return select(connection, query)

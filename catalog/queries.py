@@ -94,10 +94,7 @@ def users_rows(store: Store, query: str) -> Iterator[tuple[list[str], Iterator[l
     root = store.root.as_posix() + "/"
     with gc_paused(store.root), connect_checked(store, query) as connection:
         # DuckDB checks a view's file pattern as it is written, with the path's own brackets and stars escaped.
-        connection.execute(
-            f"SET enable_progress_bar = false; SET allowed_directories = [{quoted(root)}, {quoted(glob.escape(root))}];"
-            "SET enable_external_access = false; SET lock_configuration = true"
-        )
+        lock_down(connection, root, glob.escape(root))
         try:
             statements = connection.extract_statements(query)
             if len(statements) != 1 or statements[0].type != duckdb.StatementType.SELECT:
@@ -110,6 +107,14 @@ def users_rows(store: Store, query: str) -> Iterator[tuple[list[str], Iterator[l
             yield [column[0] for column in cursor.description], decoded_rows(cursor)
         except duckdb.Error as error:
             raise _explained(error) from None
+
+
+def lock_down(connection: Connection, *folders: str) -> None:
+    """From here on it reads no file outside the folders. Users' SQL must also go through `query(?)`."""
+    connection.execute(
+        f"SET enable_progress_bar = false; SET allowed_directories = [{', '.join(map(quoted, folders))}];"
+        "SET enable_external_access = false; SET lock_configuration = true"
+    )
 
 
 def _explained(error: duckdb.Error) -> LossbookError:

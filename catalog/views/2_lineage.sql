@@ -46,6 +46,7 @@ WITH names AS (
     FROM (
         SELECT digest, kind FROM internal.inputs
         UNION SELECT digest, kind FROM internal.entries WHERE kind = 'model'
+        UNION SELECT digest, 'source' FROM internal.entries WHERE kind = 'selection'
         UNION SELECT calibration_digest, 'calibration' FROM models WHERE calibration_digest IS NOT NULL
     )
     WHERE digest NOT IN (SELECT digest FROM internal.objects)
@@ -62,6 +63,10 @@ FROM internal.records r JOIN internal.inputs i USING (record_id)
 UNION
 SELECT o.digest, r.digest, o.kind, r.kind, r.step, 'piece', r.facts ->> 'score_id'
 FROM internal.records r JOIN internal.objects o USING (record_id) WHERE o.is_piece
+UNION
+SELECT digest, given -> 'parents' ->> role AS parent, 'source', if(role = 'source', role, 'score'), 'filter', role, NULL
+FROM internal.entries, (VALUES ('source'), ('score'), ('reference_score')) roles (role)
+WHERE kind = 'selection' AND parent <> digest
 UNION
 SELECT model_digest, base_digest, 'model', 'model', 'register', 'base', NULL FROM models WHERE base_digest IS NOT NULL
 UNION

@@ -159,13 +159,15 @@ def _resolved(recipe: Recipe, label: str, reading: Reading) -> list[Part]:
     return parts
 
 
-def _source(
-    inputs: Inputs, file: RecipeFile, label: str, recipe: Recipe, part: Part, data: Spec | None
-) -> Source | None:
+def _source(inputs: Inputs, file: RecipeFile, label: str, recipe: Recipe, part: Part, data: Any) -> Source | None:
     """Paths in a recipe start from its own folder, and --data from the caller's."""
     if part.packer == "random":
         return None
-    chosen = recipe.data if data is None else text_of(data)
+    if isinstance(data, Source) and DATA in part.source:
+        if part.source != DATA:
+            raise InputError(f"{label}, part {part.name}: it reads {part.source}, so data in memory cannot stand in.")
+        return data
+    chosen = recipe.data if data is None or isinstance(data, Source) else text_of(data)
     if DATA in part.source and chosen is None:
         raise InputError(f"The recipe {label} needs --data. {recipe.description}".strip())
     spec = part.source.replace(DATA, chosen or "")

@@ -3,12 +3,13 @@
 import contextlib
 import math
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from lossbook.flows.jobs.eval import ScoreFile
+from lossbook.flows.jobs.references import References, keyword_of
 from lossbook.flows.jobs.register import registered_calibration
 from lossbook.flows.runtime.inputs import Inputs
 from lossbook.flows.runtime.options import (
@@ -21,6 +22,7 @@ from lossbook.flows.runtime.options import (
 )
 from lossbook.flows.runtime.request import Request
 from lossbook.flows.runtime.runner import Job, Runner, possible
+from lossbook.flows.stages.checkpoints import Experiments
 from lossbook.flows.stages.overlap import overlap_entries
 from lossbook.flows.stages.scores import Evaluation, at_step, data_for, named_models
 from lossbook.flows.stages.tokens import Vocabulary, vocabulary_of
@@ -36,6 +38,7 @@ from lossbook.tasks.models import loaded
 from lossbook.tasks.models.engine_spec import engine_for
 from lossbook.tasks.models.locate import ModelFiles
 from lossbook.tasks.models.placement import DTYPES
+from lossbook.tasks.sources.locate import Source
 from lossbook.tasks.steps.comparison_sums import summarize_comparison
 from lossbook.tasks.steps.comparisons import (
     diverge,
@@ -262,8 +265,28 @@ def compared(model: ModelFiles, reference: Evaluation, options: CompareOptions) 
     return Evaluation.of(model, reference.data, options, None if apart else reference.dtype)
 
 
+def checkpoint_jobs(
+    inputs: Inputs,
+    keyword: str,
+    models: Sequence[ModelFiles],
+    data_of: Callable[[ModelFiles], EvalData],
+    options: CompareOptions,
+) -> list[Job]:
+    """Each model against the `previous` or the `best` checkpoint of its experiment, on one source."""
+
+    def evaluation(model: ModelFiles) -> Evaluation:
+        return as_reference(model, data_of(model), options, models)
+
+    def comparison(reference: Evaluation, model: ModelFiles) -> list[Job]:
+        pair = Comparison(reference, [compared(model, reference, options)], options, "out" in options)
+        return [pair.reference_job(), pair.job(*pair.models)]
+
+    references = References(inputs, Experiments(inputs, models), evaluation, comparison, "out" in options)
+    return list(references.jobs(keyword, models))
+
+
 def compare_request(
-    reference: Spec | ModelFiles, models: Sequence[Spec | ModelFiles], data: Sequence[Spec], **given: Any
+    reference: Spec | ModelFiles, models: Sequence[Spec | ModelFiles], data: Sequence[Spec | Source], **given: Any
 ) -> Request:
     options = checked(given, CompareOptions)
     names, output = listed(options.get("name")), ScoreFile(options)
@@ -271,6 +294,12 @@ def compare_request(
 
     def jobs(inputs: Inputs) -> Iterator[Job]:
         sources = output.checked_sources(inputs, data)
+        if keyword := keyword_of(inputs, reference):
+            rest = at_step(named_models(inputs, models, names), options)
+            for source in sources:
+                data_of = partial(data_for, inputs, source=source, options=options)
+                yield from checkpoint_jobs(inputs, keyword, rest, data_of, options)
+            return
         # Names are for the models; with one more than those, the first is the reference's.
         own_name, others = (names[:1], names[1:]) if len(names) == len(models) + 1 else ([], names)
         (first,) = named_models(inputs, [reference], own_name)

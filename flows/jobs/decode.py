@@ -15,12 +15,13 @@ from lossbook.store.exports import check_target
 from lossbook.store.records import Record
 from lossbook.tasks.formats.token_layout import IDS
 from lossbook.tasks.models.locate import TokenizerFiles
+from lossbook.tasks.sources.locate import Source
 from lossbook.tasks.sources.options import Reading
 from lossbook.tasks.sources.tokenized import token_file
 from lossbook.tasks.steps.token_files import decode
 
 
-def decode_request(file: Spec, tokenizer: Spec | TokenizerFiles, out: Spec, **given: Any) -> Request:
+def decode_request(file: Spec | Source, tokenizer: Spec | TokenizerFiles, out: Spec, **given: Any) -> Request:
     options = checked(given, DecodeOptions)
 
     def jobs(inputs: Inputs) -> Iterator[Job]:

@@ -31,7 +31,7 @@ SUFFIXES = (".bin", ".parquet", ".safetensors")
 EXAMPLE_LENGTH = 2048
 
 
-def tokenize_request(data: Spec, tokenizer: Spec | TokenizerFiles, out: Spec, **given: Any) -> Request:
+def tokenize_request(data: Spec | Source, tokenizer: Spec | TokenizerFiles, out: Spec, **given: Any) -> Request:
     options = checked(given, TokenizeOptions)
     form = "reward" if options.get("reward_model") else options.get("protocol") or "text"
     if (options.get("bos") or options.get("eos")) and form != "responses":

@@ -15,10 +15,11 @@ from lossbook.store.keys import digest_of
 from lossbook.store.runs import Entry
 from lossbook.tasks.engines.scorer import TRANSFORMERS
 from lossbook.tasks.models.locate import IncompleteCheckpointError, ModelFiles, TokenizerFiles
+from lossbook.tasks.sources.locate import Source
 from lossbook.tasks.steps.traces import trace
 
 
-def trace_request(model: Spec | ModelFiles | None, data: Spec, *, index: int = 0, **given: Any) -> Request:
+def trace_request(model: Spec | ModelFiles | None, data: Spec | Source, *, index: int = 0, **given: Any) -> Request:
     """With no model, the option `tokenizer` alone decides the positions."""
     check_least("index", index, 0)
     options = checked(given | {"limit": index + 1}, TraceOptions)

@@ -4,7 +4,18 @@ import functools
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, TypedDict, TypeVar, cast, get_args, get_origin, get_type_hints
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    Protocol,
+    TypedDict,
+    TypeVar,
+    cast,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 from lossbook.store.errors import InputError, suggestion
 from lossbook.tasks.engines.options import Value, engine_options
@@ -23,6 +34,15 @@ else:
 G = TypeVar("G", bound=Mapping[str, Any])
 Spec = str | os.PathLike[str]
 Tokenizer = Spec | PreTrainedTokenizerBase
+
+
+class Rows(Protocol):
+    """Data in memory: a list, a DataFrame, an Arrow table or a Dataset. Their libraries need not be installed."""
+
+    def __len__(self) -> int: ...
+
+
+Data = Spec | Rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -201,9 +221,13 @@ class ReferenceOptions(TypedDict, total=False):
     ]
 
 
-class RangeOptions(TypedDict, total=False):
-    """All bounds are inclusive, and a row must be within all that are given."""
+class SelectOptions(TypedDict, total=False):
+    """A row must meet the condition and be within all bounds, which are inclusive. `keep` is a share of those rows."""
 
+    keep: Annotated[
+        float | None, Option("Keep this share, with the lowest perplexity or ratio to the reference's.", "PERCENT")
+    ]
+    where: Annotated[str | None, Option("Keep rows that meet this condition on columns and figures.", "SQL")]
     min_perplexity: Annotated[float | None, Option("Keep rows with at least this perplexity.", "X")]
     max_perplexity: Annotated[float | None, Option("Keep rows with at most this perplexity.", "X")]
     min_percentile: Annotated[float | None, Option("Keep rows from this percentile of perplexity.", "P")]
@@ -220,11 +244,11 @@ class RecipeOptions(TypedDict, total=False):
 
 
 class SetOptions(RecipeOptions, total=False):
-    data: Annotated[Spec | None, Option("The text, or for exl2 its folder.", "SOURCE")]
+    data: Annotated[Data | None, Option("The text, or for exl2 its folder.", "SOURCE")]
     out: Annotated[Spec | None, Option("The set, as .safetensors; or the file for the tool of --for.", "FILE")]
     exports: Annotated[Mapping[str, Spec] | None, Option("The file to write for each tool.")]
     overlap: Annotated[
-        Spec | Sequence[Spec] | None, Option("Check for text shared with this source. Repeatable.", "SOURCE")
+        Data | Sequence[Data] | None, Option("Check for text shared with this source. Repeatable.", "SOURCE")
     ]
     overlap_field: Annotated[str | None, Option("As --field, for --overlap.", "NAME", in_file=False)]
     name: Annotated[str | None, Option("The set's name in the catalog.", "NAME", in_file=False)]
@@ -253,7 +277,7 @@ class EvalOptions(ResultOptions, TraceOptions): ...
 class CompareOptions(LimitOptions, ReferenceOptions, EvalOptions): ...
 
 
-class FilterOptions(RangeOptions, TraceOptions): ...
+class FilterOptions(SelectOptions, TraceOptions): ...
 
 
 class CalibOptions(SetOptions, TokenFileOptions, ReadOptions, RunOptions): ...

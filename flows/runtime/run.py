@@ -87,8 +87,9 @@ class Run:
         warnings = (text for result in results for text in result.row.get("warnings", ()))  # the catalog adds some
         breaches: dict[str, list[str]] = {}
         for job in self.jobs:
-            if job.breaches and job.slot in rows and (exceeded := job.breaches(rows[job.slot])):
-                breaches.setdefault(job.slot, []).extend(exceeded)
+            for slot in filter(None, job.found_slots or [job.slot]):
+                if job.breaches and slot in rows and (exceeded := job.breaches(rows[slot])):
+                    breaches.setdefault(slot, []).extend(exceeded)
         outcome = Outcome(
             run_id=file.id,
             store=self.store.watched(),

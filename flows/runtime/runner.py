@@ -36,6 +36,7 @@ class Job:
     label: str
     work: Callable[["Runner"], list[Entry]]
     slot: str | None = None  # the row that it fills
+    found_slots: Sequence[str | None] = ()  # in its place, where only the work finds that out
     inputs: dict[str, str] = field(default_factory=dict)  # digests by the names that they have in that row's entry
     breaches: Callable[[dict[str, Any]], list[str]] | None = None  # the limits that its row exceeds
 

@@ -7,9 +7,12 @@ from lossbook.store.errors import InputError, LossbookError
 
 if TYPE_CHECKING:
     from lossbook.api.calibration import CalibrationSet, calibrate
-    from lossbook.api.catalog import connect
+    from lossbook.api.callback import LossbookCallback as LossbookCallback
+    from lossbook.api.catalog import connect, sql
     from lossbook.api.checks import Check, check
     from lossbook.api.datasets import ResponseDataset, TokenDataset
+    from lossbook.api.filters import Selection
+    from lossbook.api.filters import filter as filter
     from lossbook.api.models import RegisteredModel, register
     from lossbook.api.project import Run, run
     from lossbook.api.quantization import QuantizedModel, quantize
@@ -29,6 +32,7 @@ __all__ = [
     "ResponseDataset",
     "Run",
     "Score",
+    "Selection",
     "Session",
     "TokenDataset",
     "TokenFile",
@@ -42,6 +46,7 @@ __all__ = [
     "quantize",
     "register",
     "run",
+    "sql",
     "tokenize",
     "trace",
 ]
@@ -50,7 +55,9 @@ __all__ = [
 _MODULES = {
     "calibration": ("CalibrationSet", "calibrate"),
     "project": ("Run", "run"),
-    "catalog": ("connect",),
+    "callback": ("LossbookCallback",),
+    "catalog": ("connect", "sql"),
+    "filters": ("Selection", "filter"),
     "checks": ("Check", "check"),
     "models": ("RegisteredModel", "register"),
     "quantization": ("QuantizedModel", "quantize"),
@@ -70,4 +77,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "LossbookCallback", "filter"]  # `import *` must not load transformers, or hide a builtin

@@ -18,6 +18,7 @@ from lossbook.tasks.models.precision import autocast_dtypes, matmul_precision
 from lossbook.tasks.models.state import module_state, tokenizer_state
 
 LOCATION = "memory"
+SHARDED = ("ds_id", "_fsdp_flattened", "device_mesh")  # attributes of weights under ZeRO-3, FSDP 1, and as DTensors
 
 _users: dict[str, list[Any]] = {}  # by digest: the object of each call that is open, in any thread
 _registering = threading.Lock()
@@ -30,6 +31,7 @@ def model_in_memory(model: Any, version: str | None) -> Iterator[ModelFiles]:
 
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"A {type(model).__name__} is not a model. Give a Hub id, a folder, or a torch module.")
+    refuse_sharded(model)
     settings: Any = getattr(model, "config", None)
     config = json.loads(settings.to_json_string()) if hasattr(settings, "to_json_string") else {}
     parameters = list(model.parameters())
@@ -53,6 +55,17 @@ def model_in_memory(model: Any, version: str | None) -> Iterator[ModelFiles]:
     )
     with _registered(files, model):
         yield files
+
+
+def refuse_sharded(model: Any) -> None:
+    """Its forward pass would wait for the other processes, or run on a part of each weight."""
+    if any(hasattr(one, mark) for one in model.parameters() for mark in SHARDED) or any(
+        "_is_fsdp_managed_module" in vars(one) for one in model.modules()
+    ):
+        raise InputError(
+            "The model's weights are sharded over processes (FSDP, DeepSpeed ZeRO-3 or tensor parallelism), so no one "
+            "process can score it. Score its saved checkpoints with `lossbook eval`."
+        )
 
 
 @contextlib.contextmanager

@@ -1,57 +1,51 @@
-"""Choosing a source's rows by their perplexity."""
+"""Choosing documents by their figures."""
 
-from collections.abc import Callable
-from pathlib import Path
+import math
+from collections.abc import Mapping
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lossbook.store.artifacts import Stored
 from lossbook.store.folder import Store
-from lossbook.store.hashing import require_unchanged
 from lossbook.tasks.formats.tables import numbers, read_table
-from lossbook.tasks.sources.locate import Source
-from lossbook.tasks.sources.options import Reading, Row
-from lossbook.tasks.sources.row_writer import write_rows
-from lossbook.tasks.tokenization.chat.rows import split_row
+
+Figures = dict[str, NDArray[Any]]  # each has a value for every document, NaN where there was nothing to score
 
 
-def write_within(
-    store: Store,
-    sums: Stored,
-    source: Source,
-    reading: Reading,
-    examples: bool,
-    out: Path,
-    note: Callable[[str], None],
-    *,
-    min_perplexity: float | None,
-    max_perplexity: float | None,
-    min_percentile: float | None,
-    max_percentile: float | None,
-) -> dict[str, Any]:
-    """A document with nothing to score has no perplexity, and so is in no range."""
-    table = read_table(store, sums, ["tokens", "nll_sum"])
-    tokens = numbers(table["tokens"])
-    perplexity = np.exp(numbers(table["nll_sum"]) / np.where(tokens, tokens, np.nan))
-    low, high = np.nanpercentile(perplexity, [min_percentile or 0, 100 if max_percentile is None else max_percentile])
-    low, high = max(low, min_perplexity or 0), min(high, np.inf if max_perplexity is None else max_perplexity)
-    keep = (low <= perplexity) & (perplexity <= high)
+def document_figures(store: Store, sums: Stored, reference: Stored | None = None) -> Figures:
+    """`ratio` counts both losses per token of the model, so it holds across tokenizers that cover the same text."""
+    table = read_table(store, sums, ["tokens", "nll_sum", "bytes"])
+    found = {name: numbers(table[name]) for name in table.column_names}
+    tokens, size = (np.where(found[name], found[name], np.nan) for name in ("tokens", "bytes"))
+    found["document"] = np.arange(len(tokens))
+    found |= {"perplexity": np.exp(found["nll_sum"] / tokens), "bits_per_byte": found["nll_sum"] / size / math.log(2)}
+    if reference:
+        theirs = document_figures(store, reference)
+        found |= {f"reference_{name}": theirs[name] for name in ("tokens", "nll_sum", "perplexity", "bits_per_byte")}
+        found["ratio"] = np.exp((found["nll_sum"] - theirs["nll_sum"]) / np.where(theirs["tokens"], tokens, np.nan))
+    return found
 
-    for file in source.hashed:  # the rows are read again now, and must be those that were scored
-        require_unchanged(file)
 
-    def is_exchange(row: Row) -> bool:
-        try:
-            return bool(split_row(row.values, reading.field))
-        except ValueError:  # skipped as a bad row when it was scored
-            return False
+def ranking(figures: Figures) -> NDArray[Any]:
+    return figures.get("ratio", figures["perplexity"])
 
-    kept = write_rows(
-        source, reading, lambda index: index < len(keep) and keep[index], out, is_exchange if examples else None, note
-    )
-    facts = {"documents": len(keep), "kept": kept, "unscored": int((tokens == 0).sum())}
-    return facts | {
-        "lowest": float(perplexity[keep].min()) if kept else None,
-        "highest": float(perplexity[keep].max()) if kept else None,
-    }
+
+def select(figures: Figures, rule: Mapping[str, Any], meets: NDArray[np.bool_] | None = None) -> NDArray[np.bool_]:
+    """The documents within the rule's bounds that `meets` marks; with `keep`, that share of them, rounded up.
+
+    One with nothing to score is never chosen, and counts in no share.
+    """
+    perplexity, ranks = figures["perplexity"], ranking(figures)
+    low, high = np.nanpercentile(perplexity, [rule.get("min_percentile", 0), rule.get("max_percentile", 100)])
+    low, high = max(low, rule.get("min_perplexity", 0)), min(high, rule.get("max_perplexity", np.inf))
+    chosen: NDArray[np.bool_] = (low <= perplexity) & (perplexity <= high) & ~np.isnan(ranks)
+    if meets is not None:
+        chosen &= meets
+    if "keep" in rule:
+        among = np.flatnonzero(chosen)
+        count = math.ceil(Fraction(str(rule["keep"])) * len(among) / 100)  # in floats, 7% of 100 is above 7
+        chosen[among[np.argsort(ranks[among], kind="stable")[count:]]] = False
+    return chosen

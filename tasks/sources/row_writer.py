@@ -28,6 +28,37 @@ EXTENSIONS = (".jsonl", ".json", ".parquet", ".csv", ".tsv")
 FORMULA = re.compile(r"(?!\s*[-+][\d.,]+(?:[eE][-+]?\d+)?\s*\Z)\s*[-+=@＝＋－＠]")
 
 
+def document_values(
+    source: Source, reading: Reading, is_document: Callable[[Row], bool] | None, limit: int
+) -> Iterator[dict[str, Any]]:
+    """The columns of each row that `write_rows` numbers, as JSON data."""
+    return (as_json(row.values) for rows in _documents(source, reading, is_document, limit) for row in rows)
+
+
+def _documents(
+    source: Source, reading: Reading, is_document: Callable[[Row], bool] | None, limit: int | None
+) -> list[Iterator[Row]]:
+    """For each file, to be read in order. No row is read after the first `limit` documents."""
+    count = 0
+
+    def documents(rows: Iterator[Row], label: str, is_text: bool = False) -> Iterator[Row]:
+        nonlocal count
+        if is_document:
+            rows = filter(is_document, rows)
+        elif not is_text:
+            rows = (row for row, _ in with_documents(rows, label, reading, Tally()))
+        for row in itertools.islice(rows, None if limit is None else limit - count):
+            count += 1
+            yield row
+
+    if source.hub:
+        return [documents(hub_rows(source, reading, Tally()), source.name)]
+    files = files_of(source)
+    return [
+        documents(file_rows(path, label, kind, reading, Tally()), label, kind == "text") for path, label, kind in files
+    ]
+
+
 def write_rows(
     source: Source,
     reading: Reading,
@@ -35,6 +66,7 @@ def write_rows(
     out: Path,
     is_document: Callable[[Row], bool] | None = None,
     note: Callable[[str], None] = warnings.warn,
+    limit: int | None = None,
 ) -> int:
     """Write the rows whose document number passes `keep`, in the format of `out`'s extension, and count them.
 
@@ -43,20 +75,15 @@ def write_rows(
     check_target(out, EXTENSIONS, inputs=source.files)
     numbers, count = itertools.count(), 0
 
-    def kept(rows: Iterator[Row], label: str, is_text: bool = False) -> Iterator[Row]:
+    def kept(rows: Iterator[Row]) -> Iterator[Row]:
         nonlocal count
-        if is_document:
-            rows = filter(is_document, rows)
-        elif not is_text:
-            rows = (row for row, _ in with_documents(rows, label, reading, Tally()))
         for row in rows:
             if keep(next(numbers)):
                 count += 1
                 yield row
 
-    files = list(files_of(source))
-    parts = [kept(file_rows(path, label, kind, reading, Tally()), label, kind == "text") for path, label, kind in files]
-    rows = kept(hub_rows(source, reading, Tally()), source.name) if source.hub else itertools.chain(*parts)
+    files, parts = list(files_of(source)), list(map(kept, _documents(source, reading, is_document, limit)))
+    rows = itertools.chain(*parts)
     extension = out.suffix.lower()
     with replacing(out) as temporary:
         if extension in (".jsonl", ".json"):

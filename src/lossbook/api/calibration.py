@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Unpack
 
 from lossbook.api.calls import InMemory, outcome_of, typed
+from lossbook.api.display import Displayed
 from lossbook.flows.jobs.calib import calib_request
 from lossbook.flows.runtime.guest import as_guest
-from lossbook.flows.runtime.options import CalibOptions, Spec, Tokenizer, check_least
+from lossbook.flows.runtime.options import CalibOptions, Spec, Tokenizer, check_least, listed
 from lossbook.flows.runtime.request import Outcome
 from lossbook.store.exports import HeldObject
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CalibrationSet:
+class CalibrationSet(Displayed):
     """A row of the view `calibrations`, with the ids in several forms. It is a path too, so `evaluate` takes it."""
 
     name: str
@@ -35,6 +36,7 @@ class CalibrationSet:
     cached: bool
     warnings: list[str] = field(default_factory=list, hash=False)
 
+    _hidden = "parts exports digest"
     _held: ClassVar[HeldObject | None] = None  # no field: the bytes that `calibrate` checked
 
     def __fspath__(self) -> str:
@@ -96,7 +98,10 @@ def calibrate(recipe: Spec, tokenizer: Tokenizer, **options: Unpack[CalibOptions
         return next((HeldObject.of(outcome.store, artifact, copy=target) for artifact in made), None)
 
     with InMemory() as objects:
-        request = calib_request(recipe, objects.tokenizer(tokenizer), hand_out=True, **options)
+        given: dict[str, Any] = {**options, "overlap": list(map(objects.data, listed(options.get("overlap"))))}
+        if (data := options.get("data")) is not None:
+            given["data"] = objects.data(data)
+        request = calib_request(recipe, objects.tokenizer(tokenizer), hand_out=True, **given)
         outcome = outcome_of(replace(request, deliver=hold))
     (result,), held = outcome.of_kind("calibration"), outcome.delivered
     found = typed(

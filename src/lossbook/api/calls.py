@@ -9,12 +9,13 @@ from typing import Any, TypeVar
 
 from lossbook.catalog.results import Result
 from lossbook.flows.runtime.guest import as_guest
-from lossbook.flows.runtime.options import Spec
+from lossbook.flows.runtime.options import Data, Spec
 from lossbook.flows.runtime.request import Outcome, Request
 from lossbook.flows.runtime.session import execute
 from lossbook.store.errors import InputError
 from lossbook.tasks.models.in_memory import model_in_memory, tokenizer_in_memory
 from lossbook.tasks.models.locate import ModelFiles, TokenizerFiles
+from lossbook.tasks.sources.locate import Source
 
 T = TypeVar("T")
 
@@ -33,6 +34,13 @@ class InMemory(contextlib.ExitStack):
             if isinstance(tokenizer, str | os.PathLike)
             else self.enter_context(tokenizer_in_memory(tokenizer))
         )
+
+    def data(self, data: Data) -> Spec | Source:
+        if isinstance(data, str | os.PathLike):
+            return data
+        from lossbook.tasks.sources.in_memory import source_in_memory  # it imports pyarrow
+
+        return self.enter_context(source_in_memory(data))
 
     def options(self, options: Mapping[str, Any]) -> dict[str, Any]:
         tokenizer = options.get("tokenizer")

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import Any, Unpack
 
 from lossbook.api.calls import InMemory, outcome_of, typed
+from lossbook.api.display import Displayed
 from lossbook.flows.jobs.register import register_request
 from lossbook.flows.runtime.options import RegisterOptions, Spec
 from lossbook.store.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
-class RegisteredModel:
+class RegisteredModel(Displayed):
     """A row of the view `models`."""
 
     model: str

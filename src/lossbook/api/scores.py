@@ -3,12 +3,13 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Unpack, overload
 
 from lossbook.api.calls import InMemory, outcome_of, typed
+from lossbook.api.display import Displayed, Table
 from lossbook.flows.jobs.compare import compare_request
 from lossbook.flows.jobs.eval import eval_request
-from lossbook.flows.runtime.options import CompareOptions, EvalOptions, Spec, listed
+from lossbook.flows.runtime.options import CompareOptions, Data, EvalOptions, Spec, listed
 from lossbook.flows.runtime.request import Outcome
 from lossbook.store.errors import InputError
 
@@ -21,7 +22,7 @@ Versions: TypeAlias = str | Sequence[str] | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Score:
+class Score(Displayed):
     """A row of the view `perplexity`."""
 
     score_id: str
@@ -50,9 +51,11 @@ class Score:
     step: int | None = None
     engine: str = "transformers"
 
+    _hidden = "model_digest dataset_digest nll_sum token_stderr origin"
+
 
 @dataclass(frozen=True, kw_only=True)
-class Comparison:
+class Comparison(Displayed):
     """A row of the view `comparisons`."""
 
     score_id: str
@@ -86,13 +89,15 @@ class Comparison:
     engine: str = "transformers"
     reference_engine: str = "transformers"
 
+    _hidden = "reference_score_id kl_median kl_p90 delta_p_mean origin"
+
 
 @overload
-def evaluate(model: Model, data: Spec, *, version: Versions = None, **options: Unpack[EvalOptions]) -> Score: ...
+def evaluate(model: Model, data: Data, *, version: Versions = None, **options: Unpack[EvalOptions]) -> Score: ...
 @overload
-def evaluate(model: Models, data: Spec, *, version: Versions = None, **options: Unpack[EvalOptions]) -> list[Score]: ...
+def evaluate(model: Models, data: Data, *, version: Versions = None, **options: Unpack[EvalOptions]) -> list[Score]: ...
 def evaluate(
-    model: "Model | Models", data: Spec, *, version: Versions = None, **options: Unpack[EvalOptions]
+    model: "Model | Models", data: Data, *, version: Versions = None, **options: Unpack[EvalOptions]
 ) -> Score | list[Score]:
     """Score a model on a source; or each of a list of models, giving a list.
 
@@ -101,44 +106,56 @@ def evaluate(
     that you change whenever its hooks or code change, or a list of those.
     """
     with InMemory() as objects:
-        outcome = outcome_of(eval_request(_models(objects, listed(model), version), [data], **objects.options(options)))
-    scores = [typed(Score, one) for one in outcome.of_kind("score")]
+        outcome = outcome_of(
+            eval_request(models_of(objects, listed(model), version), [objects.data(data)], **objects.options(options))
+        )
+    scores = Table(typed(Score, one) for one in outcome.of_kind("score"))
     return scores if isinstance(model, list | tuple) else scores[0]
 
 
 @overload
+def compare(  # type: ignore[overload-overlap]
+    reference: Literal["previous", "checkpoint:previous"],
+    model: Model,
+    data: Data,
+    *,
+    version: Versions = None,
+    **options: Unpack[CompareOptions],
+) -> Comparison | None: ...
+@overload
 def compare(
-    reference: Model, model: Model, data: Spec, *, version: Versions = None, **options: Unpack[CompareOptions]
+    reference: Model, model: Model, data: Data, *, version: Versions = None, **options: Unpack[CompareOptions]
 ) -> Comparison: ...
 @overload
 def compare(
-    reference: Model, model: Models, data: Spec, *, version: Versions = None, **options: Unpack[CompareOptions]
+    reference: Model, model: Models, data: Data, *, version: Versions = None, **options: Unpack[CompareOptions]
 ) -> list[Comparison]: ...
 def compare(
     reference: Model,
     model: "Model | Models",
-    data: Spec,
+    data: Data,
     *,
     version: Versions = None,
     **options: Unpack[CompareOptions],
-) -> Comparison | list[Comparison]:
+) -> Comparison | list[Comparison] | None:
     """Compare a model with a reference, token by token; or each of a list of models, giving a list.
 
-    The options are those of `evaluate`, with `max_kl` and `max_increase`, which set `within_limits`.
+    The options are those of `evaluate`, with `max_kl` and `max_increase`, which set `within_limits`. The
+    reference may be "previous" or "best". The first checkpoint has no previous one, and so no result.
     """
     with InMemory() as objects:
-        first, *models = _models(objects, [reference, *listed(model)], version)
-        outcome = outcome_of(compare_request(first, models, [data], **objects.options(options)))
+        first, *models = models_of(objects, [reference, *listed(model)], version)
+        outcome = outcome_of(compare_request(first, models, [objects.data(data)], **objects.options(options)))
     found = comparisons_of(outcome)
-    return found if isinstance(model, list | tuple) else found[0]
+    return found if isinstance(model, list | tuple) else next(iter(found), None)
 
 
 def comparisons_of(outcome: Outcome) -> list[Comparison]:
     results = outcome.of_kind("comparison")
-    return [typed(Comparison, one, within_limits=one.entry.slot not in outcome.breaches) for one in results]
+    return Table(typed(Comparison, one, within_limits=one.entry.slot not in outcome.breaches) for one in results)
 
 
-def _models(objects: InMemory, models: Sequence[Model], version: Versions) -> list[Any]:
+def models_of(objects: InMemory, models: Sequence[Model], version: Versions) -> list[Any]:
     versions = listed(version) or [None]
     if len(versions) not in (1, len(models)):
         raise InputError(f"There are {len(models)} models and {len(versions)} versions. Give one, or one for each.")

@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Unpack
 
 from lossbook.api.calls import InMemory, outcome_of, typed
+from lossbook.api.display import Displayed
 from lossbook.flows.jobs.decode import decode_request
 from lossbook.flows.jobs.tokenize import tokenize_request
-from lossbook.flows.runtime.options import DecodeOptions, Spec, TokenizeOptions, Tokenizer
+from lossbook.flows.runtime.options import Data, DecodeOptions, Spec, TokenizeOptions, Tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokenFile:
+class TokenFile(Displayed):
     """A file that `tokenize` wrote. It is a path too, so the torch datasets take it as it is."""
 
     path: Path
@@ -28,15 +29,15 @@ class TokenFile:
         return str(self.path)
 
 
-def tokenize(data: Spec, tokenizer: Tokenizer, out: Spec, **options: Unpack[TokenizeOptions]) -> TokenFile:
+def tokenize(data: Data, tokenizer: Tokenizer, out: Spec, **options: Unpack[TokenizeOptions]) -> TokenFile:
     """Write a source as a token file. The options are those of `lossbook tokenize`, with underscores."""
     with InMemory() as objects:
-        outcome = outcome_of(tokenize_request(data, objects.tokenizer(tokenizer), out, **options))
+        outcome = outcome_of(tokenize_request(objects.data(data), objects.tokenizer(tokenizer), out, **options))
     return typed(TokenFile, outcome.results[0], path=Path(out).expanduser().absolute())
 
 
-def decode(file: Spec, tokenizer: Tokenizer, out: Spec, **options: Unpack[DecodeOptions]) -> Path:
+def decode(file: Data, tokenizer: Tokenizer, out: Spec, **options: Unpack[DecodeOptions]) -> Path:
     """Write a token file's text to `out`, and return that path."""
     with InMemory() as objects:
-        outcome_of(decode_request(file, objects.tokenizer(tokenizer), out, **options))
+        outcome_of(decode_request(objects.data(file), objects.tokenizer(tokenizer), out, **options))
     return Path(out).expanduser().absolute()

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from typing import Any, Unpack
 
 from lossbook.api.calls import InMemory, outcome_of
+from lossbook.api.display import Displayed
 from lossbook.flows.jobs.trace import trace_of, trace_request
-from lossbook.flows.runtime.options import Spec, TraceOptions
+from lossbook.flows.runtime.options import Data, TraceOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Position:
+class Position(Displayed):
     window: int
     position: int
     token_id: int
@@ -21,7 +22,7 @@ class Position:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trace:
+class Trace(Displayed):
     protocol: str
     length: int
     index: int
@@ -39,10 +40,10 @@ class Trace:
 
 
 def trace(
-    model: Any, data: Spec, *, index: int = 0, version: str | None = None, **options: Unpack[TraceOptions]
+    model: Any, data: Data, *, index: int = 0, version: str | None = None, **options: Unpack[TraceOptions]
 ) -> Trace:
     """One document, position by position. With `model=None` and a `tokenizer`, there are no losses."""
     with InMemory() as objects:
         files = None if model is None else objects.model(model, version)
-        found = trace_of(outcome_of(trace_request(files, data, index=index, **objects.options(options))))
+        found = trace_of(outcome_of(trace_request(files, objects.data(data), index=index, **objects.options(options))))
     return Trace(positions=[Position(**row) for row in found.pop("positions")], **found)

@@ -19,7 +19,12 @@ if TYPE_CHECKING:
 
 @with_options(CompareOptions)
 def command(
-    reference: Annotated[str, typer.Argument(metavar="REFERENCE", help="The model to measure against.")],
+    reference: Annotated[
+        str,
+        typer.Argument(
+            metavar="REFERENCE", help="The model to measure against, or each model's `previous` or `best` checkpoint."
+        ),
+    ],
     models: Models,
     data: Data,
     json: Json = False,

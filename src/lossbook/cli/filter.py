@@ -7,10 +7,9 @@ import typer
 
 from lossbook.cli.options import Data, Json, Model, only, with_options
 from lossbook.cli.outcomes import carry_out
-from lossbook.cli.output import complain, number
+from lossbook.cli.output import number
 from lossbook.flows.runtime.options import FilterOptions
 from lossbook.flows.runtime.terminal import visible
-from lossbook.tasks.sources.counts import counted
 
 if TYPE_CHECKING:
     from lossbook.flows.runtime.request import Outcome
@@ -21,32 +20,33 @@ def command(
     model: Model,
     data: Data,
     out: Annotated[Path, typer.Option(metavar="FILE", help="A .jsonl, .json, .parquet, .csv or .tsv file.")],
+    reference: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Rank by the ratio to this model's perplexity.")
+    ] = None,
     protocol: Annotated[str, typer.Option(metavar="NAME", help="documents, rolling or responses.")] = "documents",
     json: Json = False,
     **options: Any,
 ) -> None:
-    """Write the rows of a source whose perplexity is within a range. Scores that are cached are not computed again.
+    """Write the rows of a source that suit a model, or meet a condition. Cached scores are not computed again.
 
     \b
     Example:
-      lossbook filter distilbert/distilgpt2 --data web.jsonl --max-percentile 80 --out clean.jsonl
+      lossbook filter my-domain-model --reference distilbert/distilgpt2 --data web.jsonl --keep 20 --out mine.jsonl
     """
-    from lossbook.flows.jobs.filter import filter_request
+    from lossbook.flows.jobs.filter import filter_request, selections_of
 
-    written: dict[str, Any] = {}
+    def results(outcome: "Outcome") -> list[dict[str, Any]]:
+        return [one | {"file": str(out)} for one in selections_of(outcome)]
 
-    def show(_: "Outcome") -> None:
-        span = f", with perplexities from {number(written['lowest'])} to {number(written['highest'])}"
-        counts = f"{written['kept']:,} of {written['documents']:,}"
-        print(f"Wrote {counts} rows to {visible(out)}{span if written['kept'] else ''}.")
-        if written["unscored"]:
-            complain(
-                counted(written["unscored"], "{row|rows} with nothing to score {was|were} left out."), label="note"
-            )
+    request = filter_request(model, only(data), out, reference, protocol=protocol, **options)
+    carry_out(request, show_selections, json=json, results=results)
 
-    carry_out(
-        filter_request(model, only(data), out, written, protocol=protocol, **options),
-        show,
-        json=json,
-        results=lambda _: [written],
-    )
+
+def show_selections(outcome: "Outcome") -> None:
+    from lossbook.flows.jobs.filter import selections_of
+
+    for one in selections_of(outcome):
+        span = f", with perplexities from {number(one['lowest'])} to {number(one['highest'])}" if one["kept"] else ""
+        span += f" and ratios up to {number(one['highest_ratio'])}" if one["highest_ratio"] else ""
+        counts = f"{one['kept']:,} of {one['documents']:,} rows"
+        print(f"Wrote {counts} to {visible(one['file'])}{span}.{' (cached)' if one['cached'] else ''}")

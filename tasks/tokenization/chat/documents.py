@@ -56,6 +56,15 @@ def read_examples(source: Source, reading: Reading, tally: Tally) -> Iterator[Ex
         yield ExampleRow(_json(example), as_json(meta), example, row)
 
 
+def is_example(row: Row, reading: Reading) -> bool:
+    """Whether `read_examples` takes the row, or skips it as bad."""
+    try:
+        split_row(row.values, reading.field)
+    except ValueError:
+        return False
+    return True
+
+
 def example_chunks(
     store: Store, source: Source, reading: Reading, tally: Tally, metas: MetaWriter, limit: int | None
 ) -> tuple[list[Stored], list[Stored]]:

@@ -2,12 +2,10 @@
 
 import shutil
 
-import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 from safetensors.numpy import load_file
 
-import lossbook
 from lossbook.tasks.models import loaded
 
 pytestmark = pytest.mark.usefixtures("without_prefect")
@@ -35,20 +33,6 @@ def test_every_source_is_scored_and_each_model_loads_once(project, cli, monkeypa
 )
 def test_a_command_that_reads_one_source_refuses_two(project, cli, command):
     assert "--data is given more than once" in cli.refuses(*command.split(), *BOTH)
-
-
-def test_a_table_in_memory_is_refused_with_the_remedy(project):
-    frame = pd.DataFrame({"text": ["the cat", "a dog"]})
-    for call in (
-        lambda: lossbook.evaluate("alpha", frame),
-        lambda: lossbook.compare("alpha", "beta", frame),
-        lambda: lossbook.trace("alpha", frame),
-        lambda: lossbook.tokenize(frame, "alpha", "out.bin"),
-        lambda: lossbook.calibrate("gptq", "alpha", data=frame),
-        lambda: lossbook.calibrate("gptq", "alpha", data="story.txt", overlap=frame),
-    ):
-        with pytest.raises(lossbook.InputError, match=r"A DataFrame cannot be used here\. Save it"):
-            call()
 
 
 def test_control_characters_in_a_name_reach_no_terminal(project, cli):

@@ -1,0 +1,80 @@
+"""A user's SQL condition on a source's rows and their figures."""
+
+import json
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import duckdb
+
+from lossbook.catalog.publish import OFFLINE
+from lossbook.catalog.queries import lock_down
+from lossbook.store.errors import InputError
+
+# Every row decides the types, an object is never taken for a map, and no order of day and month is guessed.
+LOAD = """
+    CREATE TABLE source_row AS FROM read_json(
+        ?, format = 'newline_delimited', sample_size = -1, maximum_object_size = ?, map_inference_threshold = -1,
+        field_appearance_threshold = 0, dateformat = 'iso', timestampformat = 'iso'
+    )
+"""
+NUMBER, META = "_lossbook_row", "_lossbook_meta"
+NUMERIC = {"HUGEINT": r"(-?(0|[1-9]\d*))?", "DOUBLE": r"(-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?)?"}  # 007 is text
+
+
+def check_condition(condition: str) -> None:
+    try:
+        duckdb.SQLExpression(condition)
+    except duckdb.Error as error:
+        raise InputError(f"--where is not one SQL condition: {error}\nWrite it as in \"domain = 'code'\".") from None
+
+
+def rows_where(
+    condition: str, rows: Iterable[Mapping[str, Any]], figures: Mapping[str, Any], *, is_typed: bool
+) -> list[int]:
+    """The numbers of the rows that meet it. `figures` are arrays, with NaN for NULL, and `document` among them.
+
+    Unless the source `is_typed`, as a CSV file is not, a column with nothing but numbers is taken as numbers.
+    """
+    import pyarrow as pa
+
+    names: dict[str, bool] = {}  # only the columns that it may name are loaded, which spares most of the text
+    with tempfile.TemporaryDirectory(prefix="lossbook-") as folder:
+        file, longest = Path(folder, "rows.jsonl"), 1 << 24
+        with file.open("w") as lines:
+            for number, row in enumerate(rows):
+                names |= {name: name.lower() in condition.lower() for name in row.keys() - names.keys()}
+                used = {name: value for name, value in row.items() if name and names[name]}
+                used |= {META: json.dumps(row)} if "meta" in condition.lower() else {}
+                longest = max(longest, lines.write(json.dumps(used | {NUMBER: number}) + "\n"))
+        with duckdb.connect(config=OFFLINE | {"temp_directory": folder}) as connection:
+            try:
+                connection.execute(LOAD, [str(file), longest])
+                if not is_typed:
+                    _find_numbers(connection)
+                if "meta" in condition.lower() and "meta" not in map(str.lower, names):  # as in `document_nll`
+                    connection.execute(f"ALTER TABLE source_row RENAME {META} TO meta")
+                table = pa.table({name: pa.array(values, from_pandas=True) for name, values in figures.items()})
+                connection.from_arrow(table).create("figures")
+                lock_down(connection)
+                query = (
+                    f"SELECT {NUMBER} FROM source_row JOIN figures ON figures.document = {NUMBER} WHERE ({condition}\n)"
+                )
+                return [number for (number,) in connection.execute("FROM query(?)", [query]).fetchall()]
+            except duckdb.Error as error:
+                problem = str(error).split("\n\nLINE ")[0].split("\nCandidate bindings")[0].strip()
+                raise InputError(
+                    f"--where: {problem}\nIt can use the source's columns ({', '.join(sorted(names)[:50])}) and the "
+                    f"figures ({', '.join(figures)}), and read nothing else."
+                ) from None
+
+
+def _find_numbers(connection: duckdb.DuckDBPyConnection) -> None:
+    for name, kind, *_ in connection.execute("DESCRIBE source_row").fetchall():
+        column = '"' + name.replace('"', '""') + '"'
+        for numeric, pattern in NUMERIC.items() if kind == "VARCHAR" else ():
+            query = f"SELECT bool_and(regexp_full_match({column}, ?)) FROM source_row"
+            if connection.execute(query, [pattern]).fetchall()[0][0]:
+                connection.execute(f"ALTER TABLE source_row ALTER {column} TYPE {numeric} USING nullif({column}, '')")
+                break

@@ -1,0 +1,169 @@
+"""`LossbookCallback`. Only this module of the API imports transformers."""
+
+import contextlib
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, Unpack
+
+import torch
+from transformers import TrainerCallback
+from transformers.trainer_callback import CallbackHandler
+
+from lossbook.api.calls import InMemory
+from lossbook.flows.jobs.training import step_request
+from lossbook.flows.runtime.options import Data, StepOptions, TraceOptions, check_least, checked
+from lossbook.flows.runtime.request import log
+from lossbook.flows.runtime.session import execute
+from lossbook.flows.runtime.terminal import visible
+from lossbook.store.errors import InputError
+from lossbook.tasks.models.in_memory import refuse_sharded
+
+Figures = dict[str, float]
+LOGGED = ("perplexity", "ci_low", "ci_high", "bits_per_byte")
+MAX_BUFFER = 1 << 16  # elements; larger ones are masks and quantized weights, which no forward pass changes
+
+
+class LossbookCallback(TrainerCallback):
+    """Scores a Trainer's model at each evaluation, and logs `eval_lossbook_loss`, `eval_lossbook_perplexity` and more.
+
+    `data` may be a dict of several, whose keys go into those names. `every` also scores each N steps. The options are
+    those of `evaluate`; `tokenizer` is the Trainer's unless given, and `experiment` the name of its `output_dir`.
+    """
+
+    def __init__(
+        self,
+        data: "Data | Mapping[str, Data]",
+        *,
+        experiment: str | None = None,
+        every: int | None = None,
+        **options: Unpack[TraceOptions],
+    ) -> None:
+        check_least("every", every, 1)
+        if refused := {"dry_run", "dask", "workers"} & checked(options, TraceOptions).keys():
+            raise InputError(f"{min(refused)} has no meaning for a model in training. Drop it.")
+        self._data = {f"{key}_": one for key, one in data.items()} if isinstance(data, Mapping) else {"": data}
+        self._options, self._experiment, self._every = options, experiment, every
+        self._is_training = False
+        self._last: tuple[int, Figures] | None = None
+        self._told: set[str] = set()
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        """Read and tokenize the data, so that a wrong option or row costs no training."""
+        self._is_training, self._last = True, None
+        _refuse_split(args, parts["model"])
+        _from_first_process(state, lambda: self._score(args, state.global_step, parts, prepare_only=True))
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if self._every and state.global_step % self._every == 0:
+            self._figures(args, state, control, parts)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        parts["metrics"].update(self._figures(args, state, control, parts))
+
+    def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if args.eval_strategy == "no":
+            self._figures(args, state, control, parts)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self.on_save(args, state, control, **parts)
+        self._is_training = False
+
+    def _figures(self, args: Any, state: Any, control: Any, parts: dict[str, Any]) -> Figures:
+        step = state.global_step
+        if self._is_training and self._last and self._last[0] == step:  # as with several eval datasets
+            return self._last[1]
+        if not self._is_training and args.load_best_model_at_end and state.best_model_checkpoint:
+            step = state.best_global_step  # its weights have been put back
+        _refuse_split(args, parts["model"])
+        figures = _from_first_process(state, lambda: self._score(args, step, parts))
+        self._last = step, figures
+        logs = figures | ({} if state.epoch is None else {"epoch": state.epoch})
+        state.log_history.append(logs | {"step": state.global_step})
+        if handler := _handler():  # not `Trainer.log`, which would cancel this step's own line
+            handler.call_event("on_log", args, state, control, logs=logs)
+        return figures
+
+    def _score(self, args: Any, step: int, parts: dict[str, Any], *, prepare_only: bool = False) -> Figures:
+        figures: Figures = {}
+        for key, data in self._data.items():
+            try:
+                found = self._score_on(data, args, step, parts, prepare_only)
+            except Exception as error:
+                if prepare_only or not self._is_training:
+                    raise
+                # The run is worth more than one point. NaN is never the best model, and a missing figure would end it.
+                log.error(visible(f"Step {step} was not scored, and training goes on. {error}"))
+                found = {"loss": math.nan, "perplexity": math.nan}
+            figures |= {f"eval_lossbook_{key}{name}": value for name, value in found.items()}
+        return figures
+
+    def _score_on(self, data: Data, args: Any, step: int, parts: dict[str, Any], prepare_only: bool) -> Figures:
+        tokenizer = self._options.get("tokenizer") or parts.get("processing_class")
+        if tokenizer is None:
+            raise InputError("The Trainer has no processing_class. Give LossbookCallback a tokenizer.")
+        with InMemory() as objects, _borrowed(parts["model"]):
+            options = objects.options({**self._options, "tokenizer": getattr(tokenizer, "tokenizer", tokenizer)})
+            model, at = objects.model(parts["model"], None), StepOptions(experiment=self._experiment, step=step)
+            request = partial(step_request, model, objects.data(data), args.output_dir, at, **options)
+            outcome = execute(request(prepare_only=prepare_only))
+        replace(outcome, notes=[note for note in outcome.notes if note not in self._told]).or_raise()
+        self._told.update(outcome.notes)
+        if prepare_only:
+            return {}
+        row = outcome.of_kind("score")[0].row
+        return {"loss": row["nll_sum"] / row["tokens"]} | {name: row[name] for name in LOGGED if row[name] is not None}
+
+
+def _refuse_split(args: Any, model: torch.nn.Module) -> None:
+    """In every process, before any waits for another."""
+    refuse_sharded(model)
+    if getattr(getattr(args, "parallelism_config", None), "non_data_parallel_size", 1) > 1:
+        raise InputError("With tensor or context parallelism no process can score alone. Score the saved checkpoints.")
+
+
+def _from_first_process(state: Any, work: Callable[[], Figures]) -> Figures:
+    """All get the same figures or the same error, so they choose the same best model, and none is left waiting."""
+    found: list[Any] = [{}, None]
+    error = None
+    try:
+        found[0] = work() if state.is_world_process_zero else {}
+    except Exception as caught:
+        error, found[1] = caught, str(caught)
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        torch.distributed.broadcast_object_list(found)
+    if found[1] is not None:
+        raise error or InputError(found[1])
+    return dict(found[0])
+
+
+@contextlib.contextmanager
+def _borrowed(model: torch.nn.Module) -> Iterator[None]:
+    """Without the Trainer's autocast, as a saved checkpoint is scored. What a forward pass changes is put back.
+
+    Dynamic RoPE replaces its frequencies, and a quantizer's observers write into their buffers.
+    """
+    modules = [(one, dict(vars(one)), dict(one._buffers)) for one in model.modules()]
+    buffers = [(one, one.clone()) for one in model.buffers() if one.numel() <= MAX_BUFFER and not one.is_meta]
+    for module, attributes, _ in modules:
+        if "_original_forward" in attributes:  # accelerate's
+            module.forward = attributes["_original_forward"]
+    try:
+        yield
+    finally:
+        for module, attributes, own in modules:
+            vars(module).update(attributes)
+            module._buffers.update(own)
+        for buffer, before in buffers:
+            if not torch.equal(buffer, before):
+                buffer.detach().copy_(before)
+
+
+def _handler() -> Any:
+    """What is calling us. A callback is given no other way to the loggers, which come before it."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not CallbackHandler.call_event.__code__:
+        frame = frame.f_back
+    return frame and frame.f_locals["self"]

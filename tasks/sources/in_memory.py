@@ -1,0 +1,126 @@
+"""Texts and tables that the caller has in memory, as a source: an Arrow file that lasts as long as the call."""
+
+import contextlib
+import json
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from blake3 import blake3
+
+from lossbook.store.artifacts import HashedFile
+from lossbook.store.errors import InputError
+from lossbook.store.hashing import stamp
+from lossbook.store.keys import digest_of
+from lossbook.tasks.sources.arrow_rows import BATCH_ROWS, arrow_rows
+from lossbook.tasks.sources.documents import as_json
+from lossbook.tasks.sources.locate import Source
+from lossbook.tasks.sources.options import Reading, Tally
+
+LABEL = "the data in memory"
+FILE_NAME = re.compile(r"[^\n]{1,1024}\.\w{1,9}")
+SOURCE_NAME = re.compile(r"hf:\S+|wikitext2|pileval|[^\s:]+\.(txt|raw|jsonl?|[ct]sv|parquet|arrow|bin|npy|gz|zst)")
+REMEDIES = {
+    "DatasetDict": 'Give one split, as in data["test"].',
+    "IterableDataset": "Give some of its rows, as in list(data.take(1000)).",
+    "LazyFrame": "Give data.collect().",
+}
+
+
+@contextlib.contextmanager
+def source_in_memory(data: Any) -> Iterator[Source]:
+    """Its digest covers the rows as they are read, so Arrow's many ways to hold one value all give the same."""
+    with tempfile.TemporaryDirectory(prefix="lossbook-") as folder:
+        path, hasher = Path(folder, "rows.arrow"), blake3()
+        with contextlib.ExitStack() as stack:
+            writer = None
+            for table in _tables(data):
+                writer = writer or stack.enter_context(pa.ipc.new_stream(str(path), table.schema))
+                writer.write_table(table, BATCH_ROWS)
+        for row in arrow_rows(path, LABEL, Reading(), Tally(), kind="arrow") if writer else ():
+            hasher.update(repr(row.values).encode())
+        if hasher.digest() == blake3().digest():
+            raise InputError("The data in memory has no rows. Give some text to score.")
+        digest = digest_of(["memory", hasher.hexdigest()])
+        yield Source(
+            digest=digest,
+            name=f"data {digest[:12]} (in memory)",  # or the results on one dataset would replace those on another
+            location="memory",
+            files=(path,),
+            labels=(LABEL,),
+            size=path.stat().st_size,
+            hashed=(HashedFile(path, stamp(path), digest),),
+        )
+
+
+def _tables(data: Any) -> Iterator[pa.Table]:
+    kinds = {f"{kind.__module__.partition('.')[0]}.{kind.__name__}" for kind in type(data).__mro__}
+    if "datasets.Dataset" in kinds:
+        if data.format["type"] == "custom":
+            raise InputError("The Dataset has a transform, which its stored rows lack. Apply it with .map().")
+        yield from data.with_format("arrow").iter(BATCH_ROWS)  # in the order of any `select` or `shuffle`
+    elif "pandas.DataFrame" in kinds:
+        index = [name for name in data.index.names if name is not None and name not in data.columns]
+        columns = list((data.reset_index(index) if index else data).items())
+        yield pa.table([_column(values) for _, values in columns], names=[str(name) for name, _ in columns])
+    elif kinds & {"polars.DataFrame", "pyarrow.Table", "pyarrow.RecordBatch"}:
+        yield pa.table(data.to_arrow() if "polars.DataFrame" in kinds else data)
+    elif kinds & {"pandas.Series", "polars.Series", "numpy.ndarray", "pyarrow.Array", "pyarrow.ChunkedArray"}:
+        yield _from_list(data.to_pylist() if hasattr(data, "to_pylist") else list(data))
+    elif isinstance(data, Sequence) and not isinstance(data, bytes):
+        yield _from_list(list(data))
+    else:
+        remedy = "Give a path, a list of strings or of dicts, a DataFrame, an Arrow table or a datasets.Dataset."
+        raise InputError(f"A {type(data).__name__} cannot be used as data. {REMEDIES.get(type(data).__name__, remedy)}")
+
+
+def _from_list(items: list[Any]) -> pa.Table:
+    if items and all(isinstance(item, Mapping) for item in items):
+        names = dict.fromkeys(name for item in items for name in item)
+        return pa.table({str(name): _column([item.get(name) for item in items]) for name in names})
+    paths = [one for one in items if isinstance(one, os.PathLike) or (isinstance(one, str) and _is_file(one))]
+    if paths or (items and all(isinstance(one, str) and _names_a_source(one) for one in items)):
+        raise InputError(
+            f"The strings of a list are the texts to score, and {str((paths or items)[0])!r} names a source. Give one "
+            'path, folder or glob; or, if it is text, give rows such as {"text": ...}.'
+        )
+    for number, item in enumerate(items, 1):
+        if not isinstance(item, str) and not _is_missing(item):
+            raise InputError(
+                f"Item {number:,} of the data is a {type(item).__name__}. Give only strings, or only dicts such as "
+                '{"messages": ...} or {"input_ids": ...}.'
+            )
+    return pa.table({"text": _column(items)})
+
+
+def _is_file(text: str) -> bool:
+    return bool(FILE_NAME.fullmatch(text)) and os.path.isfile(os.path.expanduser(text))  # noqa: PTH111, PTH113
+
+
+def _names_a_source(text: str) -> bool:
+    return bool(SOURCE_NAME.fullmatch(text)) or os.path.exists(text)  # noqa: PTH110 (it never raises)
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or type(value).__name__ in ("NAType", "NaTType") or (type(value) is float and value != value)
+
+
+def _column(values: Any) -> Any:
+    """Dicts and mixed values go as JSON. Arrow would give all dicts the same keys, and turn a 1 beside 1.5 into 1.0."""
+    try:
+        column = pa.array(values, from_pandas=True)
+        if "struct<" not in str(column.type):
+            return column
+    except UnicodeEncodeError as error:
+        raise InputError(f"A text in the data is not Unicode: {error}. Decode it again from its bytes.") from None
+    except (pa.ArrowException, OverflowError, TypeError):
+        pass
+    return pa.array([None if _is_missing(one) else json.dumps(one, default=_plain) for one in values], pa.json_())
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else None if _is_missing(value) else as_json(value)

@@ -1,0 +1,49 @@
+"""The references `previous` and `best`."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import lossbook
+
+import tiny
+
+pytestmark = pytest.mark.usefixtures("without_prefect")
+DATA = ("--data", "story.txt", "--limit", 1)
+
+
+@pytest.fixture
+def run(project):
+    """The flatter a random model's output, the lower its loss. So step 20 is the best."""
+    for step, spread in ((5, 0.3), (20, 0.01), (100, 0.2)):
+        tiny.make_model(Path(f"run/checkpoint-{step}"), seed=step, initializer_range=spread)
+    shutil.copytree("alpha", "other/run/checkpoint-50")
+
+
+def pairs(rows):
+    return [(row["model"].split("-")[1], row["reference"].split("-")[1]) for row in rows]
+
+
+def test_previous_is_the_step_before_in_the_models_own_experiment(run, cli):
+    first = lossbook.compare("previous", "other/run/checkpoint-50", "story.txt", limit=1)
+    assert first is None
+    ran = cli("compare", "previous", "run/checkpoint-100", "run/checkpoint-5", *DATA)
+    assert "run/checkpoint-5 is the first checkpoint of" in ran.err
+    assert pairs(cli.sql("FROM comparisons")) == [("100", "20")]
+    shutil.rmtree("run/checkpoint-20")
+    assert pairs(cli.json("compare", "previous", "run/checkpoint-100", *DATA, "--max-kl", 0, status=3)["results"])
+    refusal = cli.refuses("compare", "previous", "run/checkpoint-100", "alpha", *DATA[:2], "--dry-run", "--name", "x")
+    assert "2 models and 1 names" in refusal
+    refusal = cli.refuses("compare", "previous", "run/checkpoint-100", *DATA[:2], "--dry-run")
+    assert "is run/checkpoint-20, at step 20" in refusal and "deleted or replaced" in refusal
+    assert "alpha has no experiment" in cli.refuses("compare", "previous", "alpha", *DATA, "--dry-run")
+
+
+def test_a_folder_called_best_is_that_folder_and_says_so(run, cli):
+    shutil.copytree("alpha", "best")
+    folder = cli("compare", "best", "run/checkpoint-5", *DATA, "--dry-run")
+    assert "against best on" in folder.out and "write checkpoint:best" in folder.err
+    assert "against the best of run" in cli("compare", "checkpoint:best", "run/checkpoint-5", *DATA, "--dry-run").out
+    shutil.copytree("beta", "run/step-20")
+    assert "are both step 20" in cli.refuses("compare", "previous", "run/checkpoint-100", *DATA, "--dry-run")
