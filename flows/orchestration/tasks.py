@@ -54,7 +54,9 @@ class Batch:
         name = "device" if takes_the_device(self.calls[0]) else tokenizer and tokenizer.digest
         with _in_use.setdefault(name, threading.Lock()) if name else contextlib.nullcontext():
             model = self.calls[0].arguments.get("model") if name == "device" else None
-            if name == "device" and not model:  # a quantizer wants the memory that scored models still hold
+            if (
+                name == "device" and "base" in self.calls[0].arguments
+            ):  # a quantizer wants the memory that scored models still hold
                 loaded.models.get().make_room(self.calls[0].arguments["base"])
             with loaded.precision_for(model) if model else contextlib.nullcontext():
                 return work()

@@ -8,12 +8,15 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, create_model, model_validator
 
 from lossbook.flows.jobs.compare import check_limits
+from lossbook.flows.jobs.filter import check_rule
+from lossbook.flows.jobs.references import KEYWORDS
 from lossbook.flows.runtime.options import (
     LimitOptions,
     ProjectOptions,
     ReadOptions,
     ReferenceOptions,
     ScoreOptions,
+    SelectOptions,
     SetOptions,
     StepOptions,
     checked,
@@ -90,6 +93,13 @@ class Comparison(_table_of(ScoreOptions, ReferenceOptions, LimitOptions)):  # ty
     models: Names | None = None  # all others
 
 
+class Filter(_table_of(ScoreOptions, SelectOptions)):  # type: ignore[misc]
+    model: str
+    reference: str | None = None
+    data: str
+    out: str
+
+
 class Report(Table):
     out: str = "report.html"
 
@@ -127,6 +137,7 @@ class Project(Table):
     quantizations: dict[str, Quantization] = {}
     evaluations: list[Evaluation] = []
     comparisons: list[Comparison] = []
+    filters: list[Filter] = []
     report: Report | None = None
     schedules: dict[str, Schedule] = {}
     run: Machine | None = None
@@ -182,13 +193,25 @@ def _check(project: Project) -> None:
             except InputError as error:
                 raise InputError(f"in {key}, {str(error).replace('--', '')}") from None
     for index, comparison in enumerate(project.comparisons):
-        _defined(f"comparisons[{index}].reference", [comparison.reference], "models", project.models)
+        _defined(f"comparisons[{index}].reference", [comparison.reference], "models", project.models | KEYWORDS)
+        if comparison.reference not in project.models:  # a quantization is no checkpoint
+            _defined(f"comparisons[{index}].models", comparison.models or [], "models", project.models)
+    for index, one in enumerate(project.filters):
+        _defined(f"filters[{index}].data", [one.data], "datasets", project.datasets)
+        _defined(f"filters[{index}]", [one.model, one.reference or one.model], "models", project.models)
+        try:
+            checked(pick(one.options, ScoreOptions), ScoreOptions)
+            check_rule(one.options, has_reference=bool(one.reference))
+        except InputError as error:
+            raise InputError(f"in filters[{index}], {str(error).replace('--', '')}") from None
     for name, table in project.quantizations.items():
         if name in project.models:
             raise InputError(f"{name} is in both [models] and [quantizations]. Keep the quantization: it is a model.")
         if table.base in project.quantizations:
             raise InputError(f"the base of quantizations.{name} is a quantization too. Name one of [models].")
-    if not (project.evaluations or project.comparisons or project.calibrations or project.quantizations):
+    if not (
+        project.evaluations or project.comparisons or project.filters or project.calibrations or project.quantizations
+    ):
         raise InputError("there is nothing to do. Add [[evaluations]], [[comparisons]] or [calibrations.NAME].")
     if project.evaluations and not (project.models or project.quantizations):
         raise InputError('there are evaluations but no models. Add [models], as in base = "distilbert/distilgpt2".')

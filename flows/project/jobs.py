@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from lossbook.flows.jobs.calib import calibration_job
-from lossbook.flows.jobs.compare import Comparison, as_reference, compared
+from lossbook.flows.jobs.compare import Comparison, as_reference, checkpoint_jobs, compared
+from lossbook.flows.jobs.filter import filter_job
 from lossbook.flows.jobs.quantize import Order, SetMaker, find_set, set_of
+from lossbook.flows.jobs.references import keyword_of
 from lossbook.flows.jobs.register import named_set
 from lossbook.flows.project.file import FILE_NAME, Project, read_project
 from lossbook.flows.project.models import Found, find_models
@@ -18,6 +20,7 @@ from lossbook.flows.runtime.inputs import Inputs
 from lossbook.flows.runtime.options import (
     CalibOptions,
     CompareOptions,
+    FilterOptions,
     ReadOptions,
     SetOptions,
     Spec,
@@ -97,28 +100,34 @@ class _Jobs:
         first += [self._orders[name].job() for name in self._models if name in self._orders]
         references: list[Job] = []
         rest: list[Job] = []
+        last: list[Job] = []  # these need several models, in an order of their own
         for table in project.comparisons:
             for data in table.data:
+                if keyword := keyword_of(self._inputs, table.reference, project.models):
+                    last += self._attempt(partial(self._checkpoint_jobs, table, keyword, data))
+                    continue
                 jobs = self._attempt(partial(self._comparison, table, data))
                 references, rest = references + jobs[:1], rest + jobs[1:]
         for evaluation in project.evaluations:
             for model in self._chosen(evaluation.models):
                 for data in evaluation.data:
                     rest += self._attempt(partial(self._evaluation_job, evaluation, model, data))
+        last += [job for table in project.filters for job in self._attempt(partial(self._filter, table))]
         for scoring in project.scorings:
             self._attempt(partial(self._require_models, scoring))
         # Each model's jobs together, so that it loads once. Its comparisons come first: they score it too.
         by_model: dict[str, list[Job]] = {}
         for job in [*references, *rest]:
             by_model.setdefault(job.inputs.get("model_digest") or job.label, []).append(job)
-        return [*first, *(job for jobs in by_model.values() for job in jobs), *self._failed]
+        return [*first, *(job for jobs in by_model.values() for job in jobs), *last, *self._failed]
 
     @cached_property
     def _models(self) -> dict[str, Found]:
         project, models = self._project, {}
         for key, model in project.models.items():
             tokenizes = [one for one in project.evaluations if key in (one.models or [key])]
-            tokenizes += [one for one in project.comparisons if key == one.reference]
+            tokenizes += [one for one in project.comparisons if key in self._references(one)]
+            tokenizes += [one for one in project.filters if key in (one.model, one.reference)]
             needs_tokenizer = any(not one.tokenizer for one in tokenizes)
             found = find_models(self._inputs, key, model.path, needs_tokenizer=needs_tokenizer, may_wait=self._may_wait)
             if found.is_empty:
@@ -161,12 +170,17 @@ class _Jobs:
     def _job(self, model: ModelFiles, job_for: Callable[[ModelFiles], Job]) -> Job:
         return once_made(self._orders[model.name], job_for) if model.stored else job_for(model)
 
+    def _references(self, table: Any) -> list[str]:
+        """The keys that may be a comparison's reference: with a keyword, those of its own models."""
+        return [table.reference] if table.reference in self._project.models else table.models or [*self._project.models]
+
     def _chosen(self, keys: list[str] | None) -> list[ModelFiles]:
         return [model for key in (self._models if keys is None else keys) for model in self._models[key].ready]
 
     def _require_models(self, table: Any) -> list[Job]:
         """A limit that no model was held to has not been met."""
         reference = getattr(table, "reference", None)
+        reference = reference if reference in self._models else None
         limits = " and ".join(name for name in table.options if name.startswith("max_"))
         keys = [key for key in table.models or self._models if key != reference]
         if limits and not keys:
@@ -244,6 +258,31 @@ class _Jobs:
         return [
             self._job(model, lambda one: Evaluation.of(one, self._eval_data(table, one, data), self._options).job())
         ]
+
+    def _checkpoint_jobs(self, table: Any, keyword: str, data: str) -> list[Job]:
+        options, data_of = (
+            pick({**self._options, **table.options}, CompareOptions),
+            partial(self._eval_data, table, data=data),
+        )
+        return checkpoint_jobs(self._inputs, keyword, self._chosen(self._references(table)), data_of, options)
+
+    def _filter(self, table: Any) -> list[Job]:
+        keys = [table.model, *filter(None, [table.reference])]
+        for key in keys:
+            if len(ready := self._models[key].ready) > 1 or (self._models[key].is_empty and not self._may_wait):
+                raise InputError(
+                    f"models.{key} matches {len(ready)} models, and {table.out} is chosen by one. Correct it."
+                )
+        if len(models := self._chosen(keys)) < len(keys):  # one has failed or waits, and has said so
+            return []
+        source, reading = self._data(table.data)
+        given = {
+            **self._options,
+            **table.options,
+            **reading,
+            "tokenizer": table.tokenizer and self._spec(table.tokenizer),
+        }
+        return [filter_job(self._inputs, models, source, table.out, pick(given, FilterOptions))]
 
     def _comparison(self, table: Any, data: str) -> list[Job]:
         references = self._chosen([table.reference])

@@ -19,7 +19,7 @@ def add_inputs(paths: Paths, project: Project, file: Path) -> None:
     sets, models = project.calibrations.values(), project.models.values()
     sources = {name for table in sets for name in (table.data, *(table.overlap or ())) if name}
     paths.sources.update(sources - project.datasets.keys(), (table.source for table in project.datasets.values()))
-    tokenizers = [table.options.get("tokenizer") for table in [*sets, *project.scorings]]
+    tokenizers = [table.options.get("tokenizer") for table in [*sets, *project.scorings, *project.filters]]
     bases = [table.base for table in models] + [table.base for table in project.quantizations.values()]
     named = {name for name in (*tokenizers, *bases) if name}
     paths.models.update(named - project.models.keys(), (table.path for table in models))

@@ -1,10 +1,13 @@
 """`run`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Unpack
 
 from lossbook.api.calls import typed
+from lossbook.api.display import Displayed, Table
+from lossbook.api.filters import Selection
 from lossbook.api.scores import Comparison, Score, comparisons_of
+from lossbook.flows.jobs.filter import selections_of
 from lossbook.flows.project.jobs import project_request
 from lossbook.flows.runtime.guest import as_guest
 from lossbook.flows.runtime.options import Spec
@@ -13,7 +16,7 @@ from lossbook.flows.runtime.session import execute
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run:
+class Run(Displayed):
     """What came of a project's run."""
 
     run_id: str
@@ -24,6 +27,7 @@ class Run:
     notes: list[str]
     failures: list[str]
     limits_exceeded: list[str]
+    selections: list[Selection] = field(default_factory=list)
 
 
 @as_guest()
@@ -37,8 +41,9 @@ def run(path: Spec = "lossbook.toml", **options: Unpack[RunProjectOptions]) -> R
         run_id=outcome.run_id,
         computed=outcome.computed,
         cached=outcome.cached,
-        scores=[typed(Score, result) for result in outcome.of_kind("score")],
+        scores=Table(typed(Score, result) for result in outcome.of_kind("score")),
         comparisons=comparisons_of(outcome),
+        selections=Table(Selection(**one) for one in selections_of(outcome)),
         notes=outcome.notes,
         failures=[str(failure) for failure in outcome.failures],
         limits_exceeded=outcome.limits_exceeded,

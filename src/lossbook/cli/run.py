@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from lossbook.cli.calib import show_calibrations
 from lossbook.cli.compare import show_comparisons
 from lossbook.cli.eval import show_scores
+from lossbook.cli.filter import show_selections
 from lossbook.cli.options import Json, ProjectFile, with_options
 from lossbook.cli.outcomes import carry_out
 from lossbook.cli.register import show_models
@@ -37,3 +38,4 @@ def _show(outcome: "Outcome") -> None:
         if outcome.of_kind(kind):
             show(outcome)
             print()
+    show_selections(outcome)

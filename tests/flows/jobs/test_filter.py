@@ -79,6 +79,23 @@ def test_the_ratio_holds_across_tokenizers_and_the_lineage_leads_back(project, c
     assert all(name in tree for name in (" kept.jsonl\n", " rows.jsonl\n", " alpha\n", " coarse\n")), tree
 
 
+def test_a_project_writes_the_file_only_when_it_is_out_of_date(project):
+    Path("lossbook.toml").write_text(
+        """
+        datasets.docs = "docs.jsonl"
+        models = { a = "alpha", b = "beta" }
+        filters = [{ model = "a", reference = "b", data = "docs", where = "domain = 'b'", out = "b.jsonl" }]
+        """
+    )
+    expected, out = Path("docs.jsonl").read_text().splitlines()[1::2], Path("b.jsonl")
+    assert "Would write" in str(lossbook.run(dry_run=True).notes) and not out.exists()
+    assert lossbook.run().failures == [] and out.read_text().splitlines() == expected
+    before = out.stat()
+    assert lossbook.run().computed == 0 and out.stat().st_mtime_ns == before.st_mtime_ns
+    out.write_text("edited")
+    assert lossbook.run().computed == 0 and out.read_text().splitlines() == expected
+
+
 def test_a_condition_sees_columns_and_figures_and_nothing_else(tmp_path):
     rows = [{"Year": "999", "zip": "007", "tokens": "x", "a": {"b": 1}}, {"Year": "2001", "zip": "7"}, {"Year": ""}]
     figures = {"document": np.arange(3), "tokens": np.array([4, 5, 0]), "perplexity": np.array([9, 2, np.nan])}

@@ -40,6 +40,26 @@ def test_previous_is_the_step_before_in_the_models_own_experiment(run, cli):
     assert "alpha has no experiment" in cli.refuses("compare", "previous", "alpha", *DATA, "--dry-run")
 
 
+def test_best_has_the_lowest_perplexity_and_follows_a_growing_project(run, cli):
+    Path("lossbook.toml").write_text(
+        """
+        datasets.story = "story.txt"
+        models.all = "run/checkpoint-*"
+        comparisons = [{ reference = "best", data = "story", limit = 1, max_kl = 0.0 }]
+        """
+    )
+    shutil.move("run/checkpoint-20", "later")
+    assert [one.reference for one in lossbook.run().comparisons] == ["run/checkpoint-100"] * 2
+    shutil.move("later", "run/checkpoint-20")
+    found = lossbook.run()
+    assert sorted((one.step, one.reference, one.within_limits) for one in found.comparisons) == [
+        (step, "run/checkpoint-20", step == 20) for step in (5, 20, 100)
+    ]
+    assert cli.json("compare", "best", "run/checkpoint-5", *DATA, "--dry-run")["steps"]["computed"] == 0
+    shutil.rmtree("run/checkpoint-20")
+    assert "is run/checkpoint-20, at step 20" in cli.refuses("compare", "best", "run/checkpoint-5", *DATA, "--dry-run")
+
+
 def test_a_folder_called_best_is_that_folder_and_says_so(run, cli):
     shutil.copytree("alpha", "best")
     folder = cli("compare", "best", "run/checkpoint-5", *DATA, "--dry-run")
