@@ -97,7 +97,8 @@ def test_a_wrong_score_of_the_first_release_is_hidden_and_then_right(project, cl
     (tokens,) = objects("tokens")
     content, table = tokens.read_bytes(), pq.read_table(tokens)
     tokens.unlink()
-    pq.write_table(table.slice(1, 3), tokens, compression="zstd")  # other valid ids, padded to the recorded size
+    # Other valid ids, padded to the recorded size.
+    pq.write_table(table.slice(1, 3), tokens, compression="zstd", use_dictionary=False, write_statistics=False)
     shorter = tokens.read_bytes()
     footer = int.from_bytes(shorter[-8:-4], "little") + 8
     tokens.write_bytes(shorter[:-footer] + bytes(len(content) - len(shorter)) + shorter[-footer:])
