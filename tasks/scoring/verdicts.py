@@ -62,6 +62,7 @@ class _Noise:
         # stands out, the fewer degrees of freedom the pool has.
         freedom = np.array([len(one.means) - 1 for one in recipes if len(one.means) > 1])
         squares = freedom * np.array([one.means.var(ddof=1) for one in recipes if len(one.means) > 1])
+        self._most = max(len(one.means) for one in recipes)
         self._pooled = squares.sum() / max(1, freedom.sum())
         self._freedom = squares.sum() ** 2 / (squares**2 / freedom).sum() if self._pooled else 1
 
@@ -72,12 +73,15 @@ class _Noise:
         total = self._tokens.sum()
         residuals = units - self._tokens * units.sum() / total
         text = (residuals**2).sum() / total**2 * self._units / (self._units - 1)
-        seeds = sum(max(one.means.var(ddof=1), self._pooled) / len(one.means) for one in recipes if len(one.means) > 1)
-        return math.sqrt(student(self._freedom, error) ** 2 * seeds + student(self._units - 1, error) ** 2 * text)
+        seeded = [one.means for one in recipes if len(one.means) > 1]
+        seeds = sum(max(means.var(ddof=1), self._pooled) / len(means) for means in seeded)
+        # A recipe that lost seeds could hide a wide spread in the pool, so it gets no more freedom than its own.
+        freedom = min([self._freedom, *(len(means) - 1 for means in seeded if len(means) < self._most)])
+        return math.sqrt(student(freedom, error) ** 2 * seeds + student(self._units - 1, error) ** 2 * text)
 
 
 def student(freedom: float, error: float) -> float:
     """What |t| exceeds with the probability `error`. As an angle, t has the density of a power of the cosine."""
-    edges = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(freedom)), 2001)
+    edges = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(freedom)), 401)
     mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
     return math.sqrt(freedom) * math.tan(np.interp(1 - error, mass / mass[-1], edges[1:]))

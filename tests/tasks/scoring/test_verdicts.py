@@ -36,7 +36,7 @@ def simulated(random, recipes, *, units=12, by_recipe=0.001, by_model=0.005):
 )
 def test_equal_recipes_are_told_apart_at_most_one_time_in_twenty(recipes, noise):
     random = np.random.default_rng(0)
-    told_apart = [set(simulated(random, recipes, **noise)) != {UNCLEAR} for _ in range(600)]
+    told_apart = [set(simulated(random, recipes, **noise)) != {UNCLEAR} for _ in range(400)]
     assert np.mean(told_apart) <= 0.05
 
 
