@@ -23,6 +23,7 @@ NAMES: dict[str, tuple[tuple[str, str | None, str | None], ...]] = {
     "model": (("name", None, "model"), _BASE),
     "registration": (("name", None, None), _BASE, _SET),
     "input": (("name", None, None),),
+    "sweep": (("base", "base_digest", "model"), ("recipe", "recipe_digest", "recipe"), _SCORED[1], _TOKENIZER),
     "failure": (("model", None, "model"),),
 }
 

@@ -193,7 +193,7 @@ class FlowRunner(Runner):
 
     def _look_ahead(self) -> None:
         later = self._upcoming[self._upcoming.index(self.job) + 1 :] if self.job in self._upcoming else []
-        if later:
+        if later and not later[0].is_dependent:
             ahead = copy.copy(self)
             ahead.job, ahead._is_lookahead = later[0], True
             self._lookahead = self._ahead.submit(self._context.copy().run, ahead.job.work, ahead)

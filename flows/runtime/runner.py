@@ -39,6 +39,7 @@ class Job:
     found_slots: Sequence[str | None] = ()  # in its place, where only the work finds that out
     inputs: dict[str, str] = field(default_factory=dict)  # digests by the names that they have in that row's entry
     breaches: Callable[[dict[str, Any]], list[str]] | None = None  # the limits that its row exceeds
+    is_dependent: bool = False  # it reads what the jobs before it found, so it cannot start ahead of them
 
 
 class Runner(ABC):

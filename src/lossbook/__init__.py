@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from lossbook.api.quantization import QuantizedModel, quantize
     from lossbook.api.scores import Comparison, Score, compare, evaluate
     from lossbook.api.session import Session
+    from lossbook.api.sweeps import Sweep, sweep
     from lossbook.api.tokens import TokenFile, decode, tokenize
     from lossbook.api.traces import Trace, trace
 
@@ -34,6 +35,7 @@ __all__ = [
     "Score",
     "Selection",
     "Session",
+    "Sweep",
     "TokenDataset",
     "TokenFile",
     "Trace",
@@ -47,6 +49,7 @@ __all__ = [
     "register",
     "run",
     "sql",
+    "sweep",
     "tokenize",
     "trace",
 ]
@@ -63,6 +66,7 @@ _MODULES = {
     "quantization": ("QuantizedModel", "quantize"),
     "scores": ("Comparison", "Score", "compare", "evaluate"),
     "session": ("Session",),
+    "sweeps": ("Sweep", "sweep"),
     "tokens": ("TokenFile", "decode", "tokenize"),
     "datasets": ("ResponseDataset", "TokenDataset"),
     "traces": ("Trace", "trace"),

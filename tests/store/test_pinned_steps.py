@@ -5,6 +5,7 @@ import json
 import pkgutil
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM
@@ -17,9 +18,10 @@ from lossbook.store.folder import Store
 from lossbook.store.hashing import file_digest, noting_files
 from lossbook.store.records import all_records
 from lossbook.store.steps import Step
-from lossbook.tasks.formats.tables import read_table
+from lossbook.tasks.formats.tables import put_table, read_table
 from lossbook.tasks.models.locate import locate_tokenizer
 from lossbook.tasks.steps.sets import decode_parts, import_set, split_set
+from lossbook.tasks.steps.sweeps import rank_recipes
 
 from scenario import COMMANDS, write_inputs
 
@@ -28,6 +30,7 @@ pytestmark = pytest.mark.usefixtures("without_prefect")
 PINS = Path(__file__).with_name("pinned_steps.json")
 # What a model computes agrees only within a tolerance, so it is pinned by the size of its numbers.
 INEXACT = {"losses": "nll_sum", "score": "nll_sum", "divergences": "kl", "comparison": "difference", "trace": "nll"}
+INEXACT |= {"ranking": "kl_high"}
 
 
 def pin(store, record):
@@ -48,6 +51,9 @@ def prepare_for_a_quantizer(store, folder):
     with noting_files() as hashed:
         file_digest(folder / "set.safetensors")
     rows = done(import_set(file=Outside(kind="set_file", digest="0", hashed=tuple(hashed)))).output
+    schema = pa.schema([("tokens", pa.int64()), ("kl_sum", pa.float64())])
+    sums = [put_table(store, "kl_sums", schema, {"tokens": [3, 4, 5], "kl_sum": [1, 2, last]}) for last in (9, 3, 4)]
+    done(rank_recipes(divergences=sums, seeds=[1, 2], calibrated=[False, True], absent=0))
     done(decode_parts(parts=done(split_set(calibration=rows)).pieces, tokenizer=locate_tokenizer("one", base=folder)))
 
 

@@ -6,7 +6,7 @@ from typing import Any, Generic, Self, TypeVar, cast
 
 import duckdb
 
-from lossbook.api import calibration, catalog, filters, models, project, quantization, scores, tokens, traces
+from lossbook.api import calibration, catalog, filters, models, project, quantization, scores, sweeps, tokens, traces
 from lossbook.flows.runtime import session
 from lossbook.flows.runtime.guest import as_guest
 from lossbook.flows.runtime.options import Spec
@@ -45,6 +45,7 @@ class Session:
     decode = _Method(tokens.decode)
     trace = _Method(traces.trace)
     quantize = _Method(quantization.quantize)
+    sweep = _Method(sweeps.sweep)
     filter = _Method(filters.filter)
     sql = _Method(catalog.sql)
     register = _Method(models.register)
