@@ -17,8 +17,13 @@ WITH forgotten AS (
             coalesce((given ->> 'corrections')::BIGINT, 0),
             json_exists(given, '$.base_digest')::BIGINT + json_exists(given, '$.calibration_digest')::BIGINT
         ] END AS knows,
-        is_kept AND row_number() OVER (
-            PARTITION BY row_key ORDER BY is_kept DESC, knows DESC, e.run_at DESC, e.position DESC
+        -- Without a given step, a row is replaced by any later one from its place, as ever.
+        is_kept AND if(
+            given_step IS NULL,
+            row_number() OVER (
+                PARTITION BY e.kind, e.slot, places ORDER BY is_kept DESC, knows DESC, e.run_at DESC, e.position DESC
+            ),
+            row_number() OVER (PARTITION BY row_key ORDER BY is_kept DESC, e.run_at DESC, e.position DESC)
         ) = 1 AS is_newest
     FROM internal.entries e LEFT JOIN named USING (entry_id) LEFT JOIN trainings USING (entry_id)
     LEFT JOIN forgotten own ON own.score_id = e.score_id

@@ -105,6 +105,7 @@ def ask(tmp_path, monkeypatch, without_prefect, cli):
         for model, dataset, protocol, length in RESULTS:
             work = session.compare if model == W4 else session.evaluate
             work(*([SMOL] if model == W4 else []), model, dataset, protocol=protocol, length=length)
+        session.evaluate(W4, OTHER, protocol="documents", length=512, experiment="tuning", step=7)
         session.evaluate(GPT, CORPUS, protocol="rolling", length=512, limit=1)
         for name, data in (("own", CORPUS), ("apart", OTHER)):
             Path(f"{name}.toml").write_text(f'length = 32\n[[part]]\nname = "text"\nsource = "{data}"\nrows = 2')
@@ -124,9 +125,21 @@ def ask(tmp_path, monkeypatch, without_prefect, cli):
 
 
 def test_every_documented_query_gives_the_right_answer(ask):
-    for check in (rankings, domains, single_tokens, context, comparisons, history_and_lineage, calibration):
+    for check in (training, rankings, domains, single_tokens, context, comparisons, history_and_lineage, calibration):
         check(ask)
     assert not ask.left(), "add a check for each new query"
+
+
+def training(ask):
+    own = [one for one in RESULTS if one[0] == W4]
+    for rows in (curve := ask("docs/sql.md", "How is my run"), ask("docs/sql.md", "How is my run")):
+        assert [(row.experiment, row.step) for row in rows] == [("tuning", 7)] * len(own)
+    assert all(perplexity(plain(*one)) in [row.perplexity for row in curve] for one in own)
+    ours, theirs = (plain(model, CORPUS, "documents", 512) for model in (W4, SMOL))
+    differences = [(a.document, a.nll - b.nll) for a, b in zip(ours, theirs, strict=True)]
+    ratios = sorted((math.exp(mean(nll for at, nll in differences if at == n)), n) for n in range(4))
+    found = [(row.ratio, row.document) for row in ask("docs/sql.md", "Which documents suit")]
+    assert found == [(approx(ratio, 1e-4), n) for ratio, n in ratios]
 
 
 def rankings(ask):
