@@ -19,7 +19,8 @@ def preload(plan: JobPlan, cache: Cache) -> None:
     calls = [call for call in (*plan.misses, *plan.guesses) if not call.stored_files]
     # An error here comes again in the flow, where it counts against its job alone.
     with contextlib.suppress(LossbookError):
-        if tokenizer := next((call.arguments["tokenizer"] for call in calls if "tokenizer" in call.arguments), None):
+        tokenizer = next((call.arguments["tokenizer"] for call in calls if "tokenizer" in call.arguments), None)
+        if tokenizer and not cache.early:  # else another process has it
             loaded.encoder(tokenizer)
         first = next((call for call in calls if runs_a_model(call) and call.step is not trace), None)
         if first is None or (PENDING not in first.stored_inputs and all(map(cache.find, first.split()))):

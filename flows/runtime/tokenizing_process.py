@@ -13,7 +13,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import IO
@@ -23,29 +23,32 @@ from lossbook.store.cache import Cache
 from lossbook.store.folder import Store
 from lossbook.store.steps import Call, Output
 from lossbook.store.watch import Watch
+from lossbook.tasks.models import loaded
 from lossbook.tasks.steps.documents import read, read_stream
-from lossbook.tasks.steps.tokens import tokenize, tokenize_stream
+from lossbook.tasks.steps.tokens import tokenize, tokenize_stream, vocabulary
 
 MIN_BYTES = 8 << 20  # of the source; for less, starting the process costs about as much as it saves
-TOKENIZING_THREADS = 2
+THREADS = 2  # beside the one that reads
+
+Promises = dict[str, Future[Output | None]]
 
 
 @contextlib.contextmanager
 def tokenizing_process(planned: list[Call], cache: Cache) -> Iterator[None]:
     """For the first source that the `planned` calls read, if that is worth it."""
     reading = next((call for call in planned if call.step in (read, read_stream)), None)
-    if reading is None or not _is_worthwhile(reading) or cache.find(reading):
+    tokenizing = next((call for call in planned if call.step in (tokenize, tokenize_stream)), None)
+    if not (reading and tokenizing and _is_worthwhile(reading, tokenizing)) or cache.find(reading):
         yield
         return
-    tokenizing = next((call for call in planned if call.step in (tokenize, tokenize_stream)), None)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # so that it runs this very lossbook
     pipe, command = subprocess.PIPE, [sys.executable, "-P", "-m", __name__]
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, start_new_session=True) as process:
         assert process.stdin
-        process.stdin.write(pickle.dumps((cache, reading, tokenizing)))
+        listing = vocabulary(tokenizer=tokenizing.arguments["tokenizer"])
+        process.stdin.write(pickle.dumps((cache, listing, reading, tokenizing)))
         process.stdin.flush()
-        promised = {reading.key: Future[Output | None]()}
-        cache.early.update(promised)
+        promised = _promise(cache, [listing.key, reading.key])
         receiver = threading.Thread(target=_receive, args=(process.stdout, promised, cache), name="lossbook-receive")
         receiver.start()
         try:
@@ -55,52 +58,59 @@ def tokenizing_process(planned: list[Call], cache: Cache) -> Iterator[None]:
             receiver.join()
 
 
-def _is_worthwhile(reading: Call) -> bool:
+def _is_worthwhile(reading: Call, tokenizing: Call) -> bool:
     source, in_part = reading.arguments["source"], reading.arguments.get("limit") or reading.arguments.get("chunks")
-    is_large = bool(source.files) and source.size >= MIN_BYTES and not in_part
-    return is_large and not reading.stored_inputs and "prefect" not in sys.modules
+    on_disk = source.files and not reading.stored_inputs and not tokenizing.stored_files
+    on_disk = on_disk and tokenizing.arguments["tokenizer"].digest not in loaded.in_memory
+    return bool(on_disk) and source.size >= MIN_BYTES and not in_part and "prefect" not in sys.modules
 
 
-def _receive(pipe: IO[bytes], promised: dict[str, Future[Output | None]], cache: Cache) -> None:
+def _promise(cache: Cache, keys: Iterable[str]) -> Promises:
+    cache.early.update(promised := {key: Future[Output | None]() for key in keys})
+    return promised
+
+
+def _receive(pipe: IO[bytes], promised: Promises, cache: Cache) -> None:
     """Each message is a key, its output, and the keys that will follow."""
     try:
         with contextlib.suppress(EOFError, pickle.UnpicklingError):
             while True:
                 key, output, following = pickle.load(pipe)
-                promised |= (more := {one: Future[Output | None]() for one in following})
-                cache.early.update(more)
+                promised |= _promise(cache, following)
                 promised.pop(key).set_result(output)
     finally:
         for future in promised.values():
             future.set_result(None)
 
 
-def _work(cache: Cache, reading: Call, tokenizing: Call | None) -> None:
-    from lossbook.tasks.tokenization.snapshot import recall_snapshot
+def _work(pipe: IO[bytes], cache: Cache, listing: Call, reading: Call, tokenizing: Call) -> None:
+    import pyarrow.parquet  # noqa: F401 (two threads that import it at once can see it half made)
 
-    if tokenizing and not recall_snapshot(tokenizing.arguments["tokenizer"].digest):
-        tokenizing = None  # or both processes would import torch
-    pool, chunks = ThreadPoolExecutor(TOKENIZING_THREADS), itertools.count()
+    pool, chunks = ThreadPoolExecutor(THREADS), itertools.count()
     tokens: dict[str, Future[Output]] = {}
 
     def on_put(chunk: Stored) -> None:
-        if tokenizing and chunk.kind == "text":
+        if listed.done():
+            listed.result()  # a tokenizer that cannot be loaded is not left waiting for the source's end
+        if chunk.kind == "text":
             item = {"chunks": [chunk], "first": [next(chunks) == 0]}
             call = tokenizing.step(**tokenizing.arguments | {name: item[name] for name in tokenizing.step.each})
             if call.key not in tokens and not cache.find(call):
                 tokens[call.key] = pool.submit(_output, cache.store, call)
 
-    def send(key: str, output: Output, following: list[str]) -> None:
-        pickle.dump((key, output, following), sys.stdout.buffer)
-        sys.stdout.flush()
+    def send(key: str, output: Output | None, following: Iterable[str] = ()) -> None:
+        pickle.dump((key, output, list(following)), pipe)
+        pipe.flush()
 
     try:
+        listed = pool.submit(lambda: send(listing.key, None if cache.find(listing) else _output(cache.store, listing)))
         watch = Watch(reading.arguments["source"].hashed)
         text = _output(replace(cache.store, on_put=on_put), reading)
         watch.check()
-        send(reading.key, text, list(tokens))
+        listed.result()
+        send(reading.key, text, tokens)
         for key, future in tokens.items():
-            send(key, future.result(), [])
+            send(key, future.result())
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -121,7 +131,8 @@ if __name__ == "__main__":
     gc.set_threshold(200_000)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that temporary files are removed
     with contextlib.suppress(BaseException):  # the task meets the same fault, in its usual place
-        given = pickle.load(sys.stdin.buffer)
+        given, outputs = pickle.load(sys.stdin.buffer), os.fdopen(os.dup(1), "wb")
+        os.dup2(2, 1)  # a tokenizer's own code may print
         threading.Thread(target=_end_with_the_parent, daemon=True).start()
-        _work(*given)
+        _work(outputs, *given)
     os._exit(0)

@@ -25,7 +25,7 @@ def tokenize(cli, file, store):
 
 @pytest.fixture
 def in_a_process(monkeypatch):
-    return lambda: monkeypatch.setattr(tokenizing_process, "_is_worthwhile", lambda _: True)
+    return lambda: monkeypatch.setattr(tokenizing_process, "_is_worthwhile", lambda *_: True)
 
 
 @pytest.mark.parametrize("file", ["long.jsonl", "long.txt"])
