@@ -11,7 +11,7 @@ import torch
 from lossbook.tasks.engines.logits import Logits
 
 # Tokens by ids. On a CPU a tile stays in the cache; on a GPU it is large enough to hide the kernel launches.
-TILES = {"cpu": (1024, 256), "mps": (2048, 8192), "cuda": (4096, 8192)}
+TILES = {"cpu": (1024, 512), "mps": (2048, 8192), "cuda": (4096, 8192)}
 
 ROWS = 32  # Tiles whose sums are held before they are merged into one row.
 KL_RESOLUTION = 1e-6  # Float32 sums cannot tell a smaller divergence from none.

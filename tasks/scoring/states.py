@@ -36,7 +36,8 @@ def put_states(store: Store, windows: Sequence[Losses]) -> Stored:
 def read_states(store: Store, stored: Stored) -> torch.Tensor:
     with store.path(stored).open("rb") as file:
         entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))["states"]
-        return torch.from_numpy(np.fromfile(file, np.uint8)).view(DTYPES[entry["dtype"]]).view(entry["shape"])
+        mapped = np.memmap(file, np.uint8, "c", file.tell())  # checking it has just brought it into the file cache
+        return torch.from_numpy(mapped).view(DTYPES[entry["dtype"]]).view(entry["shape"])
 
 
 def with_states(
