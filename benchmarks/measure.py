@@ -120,18 +120,32 @@ class Child:
     output: str
 
 
-# Linux starts a process's peak at its parent's, so the command is started by a small process in between.
+# Linux starts a process's peak at its parent's, so the command is started by a small process in between. It also adds
+# up the command and its own children, ten times a second where /proc lists them.
 _LAUNCHER = """
-import os, sys
-_, status, usage = os.wait4(os.posix_spawnp(sys.argv[2], sys.argv[2:], os.environ), 0)
+import os, sys, _thread, time
+pid, together = os.posix_spawnp(sys.argv[2], sys.argv[2:], os.environ), [0]
+
+def sample():
+    while not time.sleep(0.1):
+        try:
+            family = [pid, *open(f"/proc/{pid}/task/{pid}/children").read().split()]
+            family = [one for one in family if b"server_process" not in open(f"/proc/{one}/cmdline", "rb").read()]
+            pages = sum(int(open(f"/proc/{one}/statm").read().split()[1]) for one in family)
+            together.append(pages * os.sysconf("SC_PAGE_SIZE") // 1024)
+        except OSError:
+            pass
+
+_thread.start_new_thread(sample, ())
+_, status, usage = os.wait4(pid, 0)
 with open(sys.argv[1], "w") as report:
-    print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss, file=report)
+    print(usage.ru_utime + usage.ru_stime, max(usage.ru_maxrss, *together), file=report)
 sys.exit(os.waitstatus_to_exitcode(status))
 """
 
 
 def run_child(command: Sequence[str], env: Mapping[str, str] | None = None, cwd: str | None = None) -> Child:
-    """Run a command to its end, with `env` added to the environment. The peak is of its resident memory."""
+    """Run a command to its end, with `env` added. Its peak is of resident memory, with its children's."""
     with tempfile.NamedTemporaryFile("r") as report:
         launch = [sys.executable, "-S", "-c", _LAUNCHER, report.name, *command]
         start = time.perf_counter()

@@ -76,7 +76,7 @@ def scoring(options: argparse.Namespace) -> str:
 
 
 def blocks(options: argparse.Namespace) -> str:
-    return against_plain(options, "blocks", options.data / "wikitext-2/wiki.test.raw", 1024, 48)
+    return against_plain(options, "blocks", options.data / "wikitext-2/wiki.test.raw", 1024, options.windows)
 
 
 def documents(options: argparse.Namespace) -> str:
@@ -183,6 +183,7 @@ def main() -> None:
     for peer in ("--lm-eval", "--dvc", "--llama-perplexity"):
         parser.add_argument(peer, type=lambda text: str(Path(text).absolute()), help="the peer's program")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--windows", type=int, default=48, help="in the row blocks")
     parser.add_argument("--avx2", action="store_true", help="as on a CPU without AVX-512")
     options = parser.parse_args()
     if options.avx2:
@@ -190,7 +191,8 @@ def main() -> None:
     print(describe_machine(), flush=True)
     with workbench():
         # Downloads, and the creation of Prefect's database, happen once on a machine, and are not timed.
-        ours(DISTILGPT2, SMOL, "--data", options.data / "mixed.jsonl", "--length", 16, "--limit", 1)
+        models = (DISTILGPT2, SMOL) if "llamacpp" in options.rows else (DISTILGPT2,)
+        ours(*models, "--data", options.data / "mixed.jsonl", "--length", 16, "--limit", 1)
         for name in options.rows:
             print(f"{name}: {ROWS[name](options) or 'skipped, since its peer was not given'}", flush=True)
 

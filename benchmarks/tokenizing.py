@@ -4,7 +4,8 @@ python benchmarks/tokenizing.py [--rounds N] [--megabytes N] [--data FOLDER] [--
 
 The text is the Python source on this machine: the standard library, then the installed packages. No file is repeated,
 since repeats flatter a tokenizer that remembers words. --data adds prose, from the .utf8 and .raw files under FOLDER,
-which is repeated to fill the size. --large adds one run on a text file of ten times the size, for its memory.
+which is repeated to fill the size, in long rows and in short ones.
+--large adds one run on a text file of ten times the size, for its memory.
 These are whole commands, with the server up and an empty store, and the ids must agree.
 
 With --against, it compares the CPU time of reading and tokenizing with that of another checkout's src folder, in each
@@ -29,7 +30,7 @@ from workbench import lossbook, megabytes, workbench
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
-DOCUMENT_CHARACTERS = 2_000
+DOCUMENT_CHARACTERS, SHORT_CHARACTERS = 2_000, 300
 CALIBRATION_CHARACTERS = 11_000_000  # as WikiText-2's training split, which the recipe reads by default
 BATCH_CALL = """
 import itertools, json, sys, numpy, tokenizers
@@ -97,12 +98,12 @@ def against(other: Path, text: str, rounds: int) -> None:
         )
 
 
-def write_documents(file: str, text: str, size: int) -> None:
+def write_documents(file: str, text: str, size: int, characters: int = DOCUMENT_CHARACTERS) -> None:
     """JSONL of that many bytes. Each pass over the text is cut at other places, so that no chunk comes twice."""
     with Path(file).open("wb") as out:
         for offset in itertools.count():
-            for start in range(offset, len(text), DOCUMENT_CHARACTERS):
-                row = {"text": text[start : start + DOCUMENT_CHARACTERS]}
+            for start in range(offset, len(text), characters):
+                row = {"text": text[start : start + characters]}
                 out.write(json.dumps(row, ensure_ascii=False).encode() + b"\n")
                 if out.tell() >= size:
                     return
@@ -166,8 +167,10 @@ def main() -> None:
         against_the_batch_call("code.jsonl", options.rounds)
         if options.data:
             files = sorted(file for file in options.data.rglob("*") if file.suffix in (".utf8", ".raw"))
-            write_documents("prose.jsonl", "".join(file.read_text("utf-8") for file in files), size)
-            against_the_batch_call("prose.jsonl", options.rounds)
+            prose = "".join(file.read_text("utf-8") for file in files)
+            for file, characters in (("prose.jsonl", DOCUMENT_CHARACTERS), ("short.jsonl", SHORT_CHARACTERS)):
+                write_documents(file, prose, size, characters)
+                against_the_batch_call(file, options.rounds)
         calibration_edit(text, 2 * options.rounds - 1)
         if options.large:
             with Path("large.txt").open("w") as large:
