@@ -25,6 +25,7 @@ from lossbook.flows.runtime.options import (
 )
 from lossbook.flows.runtime.quantities import parse_duration
 from lossbook.flows.runtime.quantizer_options import QuantizerOptions
+from lossbook.flows.runtime.sweep_options import GridOptions
 from lossbook.store.errors import InputError, suggestion
 from lossbook.tasks.sources.text_files import read_settings_text
 
@@ -93,6 +94,13 @@ class Comparison(_table_of(ScoreOptions, ReferenceOptions, LimitOptions)):  # ty
     models: Names | None = None  # all others
 
 
+class Sweep(_table_of(GridOptions, ScoreOptions, ReferenceOptions, LimitOptions, **{"with": str})):  # type: ignore[misc]
+    base: str
+    schemes: Names
+    recipes: Names = ["none"]  # noqa: RUF012 (pydantic copies it)
+    data: Names
+
+
 class Filter(_table_of(ScoreOptions, SelectOptions)):  # type: ignore[misc]
     model: str
     reference: str | None = None
@@ -137,6 +145,7 @@ class Project(Table):
     quantizations: dict[str, Quantization] = {}
     evaluations: list[Evaluation] = []
     comparisons: list[Comparison] = []
+    sweeps: list[Sweep] = []
     filters: list[Filter] = []
     report: Report | None = None
     schedules: dict[str, Schedule] = {}
@@ -179,12 +188,12 @@ def _first_problem(error: ValidationError) -> str:
 
 def _check(project: Project) -> None:
     """What the types cannot say: that names are defined, and that options have possible values."""
-    for kind in ("evaluations", "comparisons"):
+    for kind in ("evaluations", "comparisons", "sweeps"):
         for index, table in enumerate(getattr(project, kind)):
-            key = f"{kind}[{index}]"
+            key, models = f"{kind}[{index}]", getattr(table, "models", None)
             _defined(f"{key}.data", table.data, "datasets", project.datasets)
-            _defined(f"{key}.models", table.models or [], "models", project.models | project.quantizations)
-            if [] in (table.data, table.models):
+            _defined(f"{key}.models", models or [], "models", project.models | project.quantizations)
+            if [] in (table.data, models):
                 raise InputError(f"{key} has an empty list of data or models. Name some, or remove the table.")
             try:
                 checked(pick(table.options, ScoreOptions), ScoreOptions)
@@ -209,9 +218,7 @@ def _check(project: Project) -> None:
             raise InputError(f"{name} is in both [models] and [quantizations]. Keep the quantization: it is a model.")
         if table.base in project.quantizations:
             raise InputError(f"the base of quantizations.{name} is a quantization too. Name one of [models].")
-    if not (
-        project.evaluations or project.comparisons or project.filters or project.calibrations or project.quantizations
-    ):
+    if not (project.scorings or project.sweeps or project.filters or project.calibrations or project.quantizations):
         raise InputError("there is nothing to do. Add [[evaluations]], [[comparisons]] or [calibrations.NAME].")
     if project.evaluations and not (project.models or project.quantizations):
         raise InputError('there are evaluations but no models. Add [models], as in base = "distilbert/distilgpt2".')

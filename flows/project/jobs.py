@@ -12,6 +12,7 @@ from lossbook.flows.jobs.filter import filter_job
 from lossbook.flows.jobs.quantize import Order, SetMaker, find_set, set_of
 from lossbook.flows.jobs.references import keyword_of
 from lossbook.flows.jobs.register import named_set
+from lossbook.flows.jobs.sweep import sweep_jobs
 from lossbook.flows.project.file import FILE_NAME, Project, read_project
 from lossbook.flows.project.models import Found, find_models
 from lossbook.flows.project.paths import add_paths, report_of
@@ -32,6 +33,7 @@ from lossbook.flows.runtime.options import (
 from lossbook.flows.runtime.quantizer_options import QuantizeOptions, QuantizerOptions, RunProjectOptions
 from lossbook.flows.runtime.request import Outcome, Request
 from lossbook.flows.runtime.runner import Job, Runner
+from lossbook.flows.runtime.sweep_options import SweepOptions
 from lossbook.flows.stages.quantization import Quantization
 from lossbook.flows.stages.registration import registration
 from lossbook.flows.stages.scores import Evaluation, at_step, data_for, placement_of
@@ -113,6 +115,7 @@ class _Jobs:
                 for data in evaluation.data:
                     rest += self._attempt(partial(self._evaluation_job, evaluation, model, data))
         last += [job for table in project.filters for job in self._attempt(partial(self._filter, table))]
+        last += [job for table in project.sweeps for job in self._attempt(partial(self._sweep, table))]
         for scoring in project.scorings:
             self._attempt(partial(self._require_models, scoring))
         # Each model's jobs together, so that it loads once. Its comparisons come first: they score it too.
@@ -128,6 +131,7 @@ class _Jobs:
             tokenizes = [one for one in project.evaluations if key in (one.models or [key])]
             tokenizes += [one for one in project.comparisons if key in self._references(one)]
             tokenizes += [one for one in project.filters if key in (one.model, one.reference)]
+            tokenizes += [one for one in project.sweeps if key == one.base]
             needs_tokenizer = any(not one.tokenizer for one in tokenizes)
             found = find_models(self._inputs, key, model.path, needs_tokenizer=needs_tokenizer, may_wait=self._may_wait)
             if found.is_empty:
@@ -147,19 +151,41 @@ class _Jobs:
                 self._failed.append(_failing("project", InputError(f"quantizations.{key}: {error}")))
         return models
 
-    def _order(self, name: str, table: Any, models: dict[str, Found]) -> Order | None:
+    def _base(self, table: Any, models: dict[str, Found]) -> ModelFiles | None:
+        """Of a quantization or a sweep. None if it has failed or waits, and has said so."""
         check_leave(table.options, allowed=bool(self._options.get("allow_commands")))
         found = models.get(table.base) or Found(ready=[self._inputs.model(table.base)])
         if len(found.ready) > 1 or (found.is_empty and not self._may_wait):
             raise InputError(f"its base {table.base} matches {len(found.ready)} models, and a base is one.")
-        if not found.ready:  # it has failed or waits, and has said so
+        return next(iter(found.ready), None)
+
+    def _sweep(self, table: Any) -> list[Job]:
+        try:
+            if not (base := self._base(table, self._models)):
+                return []
+            given = {**self._options, **table.options}
+            if dataset := self._project.datasets.get(table.calibration_data or ""):
+                given |= {
+                    "calibration_data": dataset.source,
+                    "calibration_field": table.calibration_field or dataset.field,
+                }
+                if other := dataset.options.keys() - {"source", "field"}:
+                    raise InputError(f"its calibration_data is read with {min(other)}. Put that in the recipe's part.")
+            data, options = [self._eval_data(table, base, one) for one in table.data], pick(given, SweepOptions)
+            grid = table.options["with"], table.schemes, table.recipes
+            return list(sweep_jobs(self._inputs, base, *grid, data, checked(options, SweepOptions)))
+        except InputError as error:
+            raise InputError(f"sweeps[{self._project.sweeps.index(table)}]: {error}") from None
+
+    def _order(self, name: str, table: Any, models: dict[str, Found]) -> Order | None:
+        if not (base := self._base(table, models)):
             return None
         options = checked(
             {**pick(table.options, QuantizerOptions), "quiet": self._options.get("quiet")}, QuantizeOptions
         )
-        quantization = Quantization.of(self._inputs, found.ready[0], table.options["with"], table.scheme, options)
+        quantization = Quantization.of(self._inputs, base, table.options["with"], table.scheme, options)
         tags = {key: str(value) for key, value in table.tags.items()}
-        return Order.of(quantization, self._set(table.calibration, found.ready[0]), table.out, name, tags)
+        return Order.of(quantization, self._set(table.calibration, base), table.out, name, tags)
 
     def _set(self, name: str | None, base: ModelFiles) -> SetMaker | None:
         if name is None or name not in self._project.calibrations:

@@ -19,11 +19,14 @@ def add_inputs(paths: Paths, project: Project, file: Path) -> None:
     sets, models = project.calibrations.values(), project.models.values()
     sources = {name for table in sets for name in (table.data, *(table.overlap or ())) if name}
     paths.sources.update(sources - project.datasets.keys(), (table.source for table in project.datasets.values()))
-    tokenizers = [table.options.get("tokenizer") for table in [*sets, *project.scorings, *project.filters]]
-    bases = [table.base for table in models] + [table.base for table in project.quantizations.values()]
+    tokenizers = [
+        table.options.get("tokenizer") for table in [*sets, *project.scorings, *project.filters, *project.sweeps]
+    ]
+    bases = [table.options.get("base") for table in (*models, *project.quantizations.values(), *project.sweeps)]
     named = {name for name in (*tokenizers, *bases) if name}
     paths.models.update(named - project.models.keys(), (table.path for table in models))
-    recipes = {absolute(table.recipe, file.parent) for table in sets if table.recipe not in BUILT_IN}
+    specs = {table.recipe for table in sets}.union(*(table.recipes for table in project.sweeps))
+    recipes = {absolute(spec, file.parent) for spec in specs if spec not in BUILT_IN}
     used = {table.calibration for table in models if table.calibration} - project.calibrations.keys()
     # A model may well name the export that it was quantized with.
     made = {spec for table in sets for spec in (table.out, *(table.exports or {}).values()) if spec}

@@ -7,6 +7,7 @@ from lossbook.api.calls import typed
 from lossbook.api.display import Displayed, Table
 from lossbook.api.filters import Selection
 from lossbook.api.scores import Comparison, Score, comparisons_of
+from lossbook.api.sweeps import Sweep, sweeps_of
 from lossbook.flows.jobs.filter import selections_of
 from lossbook.flows.project.jobs import project_request
 from lossbook.flows.runtime.guest import as_guest
@@ -28,6 +29,7 @@ class Run(Displayed):
     failures: list[str]
     limits_exceeded: list[str]
     selections: list[Selection] = field(default_factory=list)
+    sweeps: list[Sweep] = field(default_factory=list)
 
 
 @as_guest()
@@ -44,6 +46,7 @@ def run(path: Spec = "lossbook.toml", **options: Unpack[RunProjectOptions]) -> R
         scores=Table(typed(Score, result) for result in outcome.of_kind("score")),
         comparisons=comparisons_of(outcome),
         selections=Table(Selection(**one) for one in selections_of(outcome)),
+        sweeps=sweeps_of(outcome),
         notes=outcome.notes,
         failures=[str(failure) for failure in outcome.failures],
         limits_exceeded=outcome.limits_exceeded,

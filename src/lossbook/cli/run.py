@@ -11,6 +11,7 @@ from lossbook.cli.filter import show_selections
 from lossbook.cli.options import Json, ProjectFile, with_options
 from lossbook.cli.outcomes import carry_out
 from lossbook.cli.register import show_models
+from lossbook.cli.sweep import show_sweeps
 from lossbook.flows.runtime.quantizer_options import RunProjectOptions
 
 if TYPE_CHECKING:
@@ -34,7 +35,13 @@ def _show(outcome: "Outcome") -> None:
     made = [result for result in outcome.of_kind("registration") if "warnings" in result.entry.body]
     show_models(replace(outcome, results=made), "Made")
     print(end="\n" * bool(made))
-    for kind, show in {"calibration": show_calibrations, "score": show_scores, "comparison": show_comparisons}.items():
+    shows = {
+        "calibration": show_calibrations,
+        "score": show_scores,
+        "comparison": show_comparisons,
+        "sweep": show_sweeps,
+    }
+    for kind, show in shows.items():
         if outcome.of_kind(kind):
             show(outcome)
             print()

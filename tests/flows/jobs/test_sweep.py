@@ -137,6 +137,17 @@ def test_a_limit_holds_for_every_model_and_an_overlap_reaches_the_row(sweep, cli
         assert (found.within_limits, found.cached, found.kl_mean) == (within, True, row["kl_mean"])
 
 
+def test_a_project_sweeps_on_dask_and_the_command_then_finds_it_cached(sweep, cli, as_flow):
+    table = f"""base = "alpha"\nwith = "command"\ncommand = {json.dumps(WORDS)}\nschemes = "fine"\nrecipes = "good.toml"
+    data = "story"\nlength = 16\nlimit = 12\nmax_kl = 0"""
+    Path("lossbook.toml").write_text(f'[datasets]\nstory = "story.txt"\n[[sweeps]]\n{table}')
+    assert "--allow-commands" in cli("run", status=1).err and not Path("calls").exists()
+    ran = lossbook.run(allow_commands=True, workers=1)
+    assert not ran.failures and [(one.dataset, one.within_limits) for one in ran.sweeps] == [("story", False)]
+    again = sweep(recipes=["good.toml"])
+    assert again["steps"]["computed"] == 0 and again["results"][0]["kl_mean"] == ran.sweeps[0].kl_mean
+
+
 @pytest.mark.parametrize(
     ("more", "recipe", "message"),
     [
