@@ -50,6 +50,13 @@ def tools():
 
 
 @pytest.fixture(scope="session")
+def in_ci():
+    """For a further end-to-end case, which `make test` has no time for."""
+    if not os.environ.get("LOSSBOOK_TEST_TOOLS"):
+        pytest.skip("it runs in .ci/run, or with LOSSBOOK_TEST_TOOLS set")
+
+
+@pytest.fixture(scope="session")
 def programs(tools):
     """The folder of llama-quantize, llama-imatrix, llama-perplexity and minio."""
     return tools / "programs" / "bin"

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from lossbook.catalog.experiments import Checkpoint, checkpoint_of
+from lossbook.catalog.experiments import checkpoint_of
 from lossbook.catalog.lookups import checkpoint_results
 from lossbook.flows.runtime.inputs import Inputs
 from lossbook.store.errors import InputError, LossbookError
@@ -31,15 +31,16 @@ class Experiments:
     def __init__(self, inputs: Inputs, models: Sequence[ModelFiles]) -> None:
         self._inputs, self.results = inputs, checkpoint_results(inputs.store)
         self._scores = [row for row in self.results if row["kind"] == "score"]
-        homes = ((row, _checkpoint(row).home) for row in self._scores if not row["merged_from"])
+        homes = ((row, _home(row, inputs.store.root.parent)) for row in self._scores if not row["merged_from"])
         self._names = {home: row["experiment"] for row, home in homes if home}  # as the catalog has them
         self._given = [(model, *self.place_of(model)) for model in models]
         self._found: dict[tuple[str, bool], list[Known]] = {}
 
     def place_of(self, model: ModelFiles) -> tuple[str | None, int | None]:
         """Its experiment and step. An experiment that is new, and whose name is taken, goes by its folder."""
+        own = model.origin, model.digest, model.name
         for row in () if model.training.is_given else self._scores:
-            if (row["given"]["model"], row["given"]["model_digest"]) == (model.name, model.digest):
+            if (row["origin"], row["given"]["model_digest"], row["given"]["model"]) == own:  # it may have been given
                 return row["experiment"], row["step"]
         found = checkpoint_of(model.name, model.origin, asdict(model.training))
         if found.home and found.home not in self._names:
@@ -93,6 +94,7 @@ class Experiments:
                     yield Known(name, str(path), step, is_in_folder=True)
 
 
-def _checkpoint(row: dict[str, Any]) -> Checkpoint:
-    body = row["given"]
-    return checkpoint_of(body["model"], row["origin"], body.get("training", {}))
+def _home(row: dict[str, Any], project: Path) -> str | None:
+    """Format 1 has paths from the project."""
+    home = checkpoint_of(row["given"]["model"], row["origin"], row["given"].get("training", {})).home
+    return str(project / home) if home and not home.startswith("hf:") else home

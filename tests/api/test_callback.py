@@ -78,7 +78,9 @@ def losses_of(trainer):
         ({"gradient_checkpointing": True, "lora": True}, 2),
     ],
 )
-def test_training_is_the_same_to_the_bit_and_the_figures_are_logged(project, settings, every):
+def test_training_is_the_same_to_the_bit_and_the_figures_are_logged(project, request, settings, every):
+    if every:
+        request.getfixturevalue("in_ci")
     plain, expected = trained(**settings)
     trainer, witness = trained(lossbook.LossbookCallback(TEXTS, length=16, every=every), **settings)
     assert witness.seen == expected.seen
@@ -87,12 +89,13 @@ def test_training_is_the_same_to_the_bit_and_the_figures_are_logged(project, set
     curve = lossbook.connect().execute(CURVE).fetchall()
     assert [row[:2] for row in curve] == [("run", 2), ("run", 3)]
     assert figures_of(witness.logs) == figures_of(trainer.state.log_history) == [row[2] for row in curve]
+    assert "train_loss" in trainer.state.log_history[-1]
     if "bf16" in settings:
         saved = lossbook.evaluate("run/checkpoint-2", TEXTS, length=16)
         assert (saved.experiment, saved.perplexity) == ("run", pytest.approx(curve[0][2], rel=1e-5))
 
 
-def test_it_chooses_the_best_model_and_a_fault_costs_one_point(project, monkeypatch, caplog):
+def test_it_chooses_the_best_model_and_a_fault_costs_one_point(project, in_ci, monkeypatch, caplog):
     real = callback.execute
 
     def failing(request):
@@ -134,8 +137,7 @@ def test_what_a_forward_pass_changes_is_put_back():
     assert (observer.longest, observer.running_mean.tolist(), observer.running_var.tolist()) == (8, [0, 0], [1, 1])
 
 
-def test_of_two_processes_one_writes_and_both_get_the_figures(project, tools):
-    """It is slow, so it runs only where the outside tools do."""
+def test_of_two_processes_one_writes_and_both_get_the_figures(project, in_ci):
     shared = os.environ | {"WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": os.pathsep.join(sys.path)}
     shared |= {"MASTER_ADDR": "127.0.0.1", "LOCAL_WORLD_SIZE": "2"}
     ranks = [subprocess.Popen([sys.executable, __file__], env=shared | {"RANK": n, "LOCAL_RANK": n}) for n in "01"]

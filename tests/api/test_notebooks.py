@@ -85,7 +85,7 @@ def test_they_score_as_from_a_file_and_keep_their_rows_and_columns(project):
     assert f"<td>{score.perplexity:.6g}</td>" in score._repr_html_()
 
 
-def test_every_function_that_takes_data_takes_them(project):
+def test_every_function_that_takes_data_takes_them(project, in_ci):
     texts = [tiny.prose(40, n) for n in range(3)]
     assert lossbook.trace(None, texts, tokenizer="alpha", protocol="documents", index=2).scored > 0
     assert lossbook.tokenize(texts, "alpha", "ids.parquet").rows == 3

@@ -64,7 +64,7 @@ def test_runs_of_one_name_are_kept_apart_and_the_trainers_state_goes_first(proje
     assert "one step" in cli.refuses("eval", "alpha", "beta", "--data", "story.txt", "--step", 1)
 
 
-def test_a_given_step_is_not_keyed_and_stays_with_its_weights(project):
+def test_a_given_step_is_not_keyed_and_stays_with_its_weights(project, in_ci):
     shutil.copytree("alpha", "out")
     lossbook.evaluate("out", "story.txt", experiment="typo", step=10)
     assert lossbook.evaluate("out", "story.txt", experiment="run", step=1).cached
@@ -75,7 +75,7 @@ def test_a_given_step_is_not_keyed_and_stays_with_its_weights(project):
     assert curves() == [("run", 1, "out"), ("run", 2, "out"), (None, None, "alpha")]
 
 
-def test_steps_from_memory_never_replace_each_other(project):
+def test_steps_from_memory_never_replace_each_other(project, in_ci):
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained("alpha")
@@ -84,7 +84,7 @@ def test_steps_from_memory_never_replace_each_other(project):
     assert curves() == [("run", 1, "m"), ("run", 2, "m")]
 
 
-def test_a_project_gives_them_to_its_models(project):
+def test_a_project_gives_them_to_its_models(project, in_ci):
     Path("lossbook.toml").write_text(
         """
         datasets.story = "story.txt"

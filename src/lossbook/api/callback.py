@@ -57,7 +57,8 @@ class LossbookCallback(TrainerCallback):
         _from_first_process(state, lambda: self._score(args, state.global_step, parts, prepare_only=True))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        if self._every and state.global_step % self._every == 0:
+        is_last = control.should_training_stop and args.eval_strategy == "no"  # so that the summary stays the last log
+        if is_last or (self._every and state.global_step % self._every == 0):
             self._figures(args, state, control, parts)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **parts: Any) -> None:

@@ -1,5 +1,6 @@
 """The command `filter`."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -39,14 +40,14 @@ def command(
         return [one | {"file": str(out)} for one in selections_of(outcome)]
 
     request = filter_request(model, only(data), out, reference, protocol=protocol, **options)
-    carry_out(request, show_selections, json=json, results=results)
+    carry_out(request, partial(show_selections, typed=out), json=json, results=results)
 
 
-def show_selections(outcome: "Outcome") -> None:
+def show_selections(outcome: "Outcome", typed: Path | None = None) -> None:
     from lossbook.flows.jobs.filter import selections_of
 
     for one in selections_of(outcome):
         span = f", with perplexities from {number(one['lowest'])} to {number(one['highest'])}" if one["kept"] else ""
         span += f" and ratios up to {number(one['highest_ratio'])}" if one["highest_ratio"] else ""
         counts = f"{one['kept']:,} of {one['documents']:,} rows"
-        print(f"Wrote {counts} to {visible(one['file'])}{span}.{' (cached)' if one['cached'] else ''}")
+        print(f"Wrote {counts} to {visible(typed or one['file'])}{span}.{' (cached)' if one['cached'] else ''}")

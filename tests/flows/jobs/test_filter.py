@@ -47,7 +47,9 @@ def test_a_share_is_of_the_scored_rows_rounded_up_and_ties_go_to_the_earlier(per
 @pytest.mark.parametrize(
     ("seed", "protocol", "limit"), [(0, "documents", None), (1, "documents", 14), (2, "responses", 14)]
 )
-def test_empty_and_skipped_rows_never_shift_the_selection(project, seed, protocol, limit):
+def test_empty_and_skipped_rows_never_shift_the_selection(project, request, seed, protocol, limit):
+    if seed != 1:
+        request.getfixturevalue("in_ci")
     texts = [tiny.prose(8, n) for n in range(20)]
     rows = [{"text": text} for text in texts]
     if protocol == "responses":
@@ -79,7 +81,7 @@ def test_the_ratio_holds_across_tokenizers_and_the_lineage_leads_back(project, c
     assert all(name in tree for name in (" kept.jsonl\n", " rows.jsonl\n", " alpha\n", " coarse\n")), tree
 
 
-def test_a_project_writes_the_file_only_when_it_is_out_of_date(project):
+def test_a_project_writes_the_file_only_when_it_is_out_of_date(project, in_ci):
     Path("lossbook.toml").write_text(
         """
         datasets.docs = "docs.jsonl"

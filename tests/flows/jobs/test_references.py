@@ -40,7 +40,7 @@ def test_previous_is_the_step_before_in_the_models_own_experiment(run, cli):
     assert "alpha has no experiment" in cli.refuses("compare", "previous", "alpha", *DATA, "--dry-run")
 
 
-def test_best_has_the_lowest_perplexity_and_follows_a_growing_project(run, cli):
+def test_best_has_the_lowest_perplexity_and_follows_a_growing_project(in_ci, run, cli):
     Path("lossbook.toml").write_text(
         """
         datasets.story = "story.txt"
