@@ -2,6 +2,7 @@
 
 import contextlib
 
+from lossbook.catalog.publish import is_ours, publish
 from lossbook.flows.runtime.planner import PENDING, JobPlan
 from lossbook.store.cache import Cache
 from lossbook.store.errors import LossbookError
@@ -17,6 +18,8 @@ QUICK_MODEL_BYTES = 1 << 30
 def preload(plan: JobPlan, cache: Cache) -> None:
     # A model that a step makes is there, and checked, only within a step that takes it.
     calls = [call for call in (*plan.misses, *plan.guesses) if not call.stored_files]
+    if cache.early and not is_ours(cache.store):  # while the other process reads, rather than at the end
+        publish(cache.store)
     # An error here comes again in the flow, where it counts against its job alone.
     with contextlib.suppress(LossbookError):
         tokenizer = next((call.arguments["tokenizer"] for call in calls if "tokenizer" in call.arguments), None)

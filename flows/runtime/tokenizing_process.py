@@ -23,12 +23,15 @@ from lossbook.store.cache import Cache
 from lossbook.store.folder import Store
 from lossbook.store.steps import Call, Output
 from lossbook.store.watch import Watch
+from lossbook.tasks.engines.transformers.cpu.heap import keep_freed_memory
 from lossbook.tasks.models import loaded
 from lossbook.tasks.steps.documents import read, read_stream
 from lossbook.tasks.steps.tokens import tokenize, tokenize_stream, vocabulary
 
 MIN_BYTES = 8 << 20  # of the source; for less, starting the process costs about as much as it saves
 THREADS = 2  # beside the one that reads
+# No idle BLAS threads, and one heap whose freed pages are used again, save a tenth of its time.
+LEAN = {"OPENBLAS_NUM_THREADS": "1", "ARROW_DEFAULT_MEMORY_POOL": "system"}
 
 Promises = dict[str, Future[Output | None]]
 
@@ -41,7 +44,7 @@ def tokenizing_process(planned: list[Call], cache: Cache) -> Iterator[None]:
     if not (reading and tokenizing and _is_worthwhile(reading, tokenizing)) or cache.find(reading):
         yield
         return
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # so that it runs this very lossbook
+    environment = LEAN | os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}  # so that it runs this very lossbook
     pipe, command = subprocess.PIPE, [sys.executable, "-P", "-m", __name__]
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, start_new_session=True) as process:
         assert process.stdin
@@ -86,6 +89,7 @@ def _receive(pipe: IO[bytes], promised: Promises, cache: Cache) -> None:
 def _work(pipe: IO[bytes], cache: Cache, listing: Call, reading: Call, tokenizing: Call) -> None:
     import pyarrow.parquet  # noqa: F401 (two threads that import it at once can see it half made)
 
+    keep_freed_memory()
     pool, chunks = ThreadPoolExecutor(THREADS), itertools.count()
     tokens: dict[str, Future[Output]] = {}
 
