@@ -9,6 +9,7 @@ from typing import Any
 from lossbook.flows.runtime.inputs import Inputs, model_entries, name_entry
 from lossbook.flows.runtime.options import LoadOptions, Spec, StepOptions, TraceOptions
 from lossbook.flows.runtime.runner import Job, Runner
+from lossbook.flows.stages.tokenizer_check import tokenizer_warnings
 from lossbook.flows.stages.windows import EvalData, Windows
 from lossbook.store.artifacts import Stored
 from lossbook.store.errors import InputError
@@ -131,6 +132,8 @@ class Evaluation:
         if losses[0].details.get("head") == "own logits":
             runner.notes.append(f"{self.model.name}: the tiled head failed its check, so its own logits were used.")
         given = (*self.model.notes, *self.data.tokenizer.notes, *self.data.source.notes)
+        if self.engine.name == LLAMA_CPP:
+            own += tokenizer_warnings(runner, self.model, self.data, windows)
         own += self.model.training.notes(self.model.name)
         body = self.names | self.digests | self.model.training.body | runner.warnings(*own, *given)
         body |= {

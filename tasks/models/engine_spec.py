@@ -14,7 +14,7 @@ from lossbook.tasks.models.llama_build import build_settings, installed_build
 from lossbook.tasks.models.locate import ModelFiles
 
 # On a CPU a larger micro-batch is no faster, and llama.cpp holds its logits twice. A GPU needs llama.cpp's default.
-CPU_MICRO_BATCH, GPU_MICRO_BATCH = 128, 512
+CPU_MICRO_BATCH, GPU_MICRO_BATCH = 64, 512
 
 
 def engine_for(model: ModelFiles, asked: str | None) -> str:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from blake3 import blake3
 
 from lossbook.store.errors import InputError
 from lossbook.store.memo import remembered
-from lossbook.tasks.models.places import IncompleteCheckpointError
+from lossbook.tasks.models.places import IncompleteCheckpointError, Place, gguf_parts
 
 PADDING_TOKEN = re.compile(r"\[PAD\d+\]")
 
@@ -34,6 +34,31 @@ class GgufHeader:
 
 def read_header(path: Path, digest: str, name: str) -> GgufHeader:
     return GgufHeader(**remembered(["gguf header", 4, digest], lambda: asdict(_read(path, name))))
+
+
+def read_parts(place: Place, file: str) -> tuple[GgufHeader, list[str], int]:
+    """Of a file that may be split: the header as if it were joined, each part's digest, and their size."""
+    files = gguf_parts(file)
+    paths = [place.path(part) for part in files]
+    digests = [place.digest(part) for part in files]
+    names = [f"{part} of {place.name}" for part in files] if files[1:] else [place.name]
+    headers = list(map(read_header, paths, digests, names))
+    for number, (part, header) in enumerate(zip(files, headers, strict=True)):
+        if (said := header.settings.get("split.no", 0), header.parts) != (number, len(files)):
+            raise InputError(
+                f"{part} is part {said + 1} of {header.parts}, which its name does not say. "
+                f"Name the parts as in model-{said + 1:05}-of-{header.parts:05}.gguf."
+            )
+    whole, parameters = headers[0], sum(header.parameters for header in headers)
+    if files[1:] and parameters:
+        whole = replace(
+            whole,
+            parameters=parameters,
+            tensors=[name for header in headers for name in header.tensors],
+            bits_per_weight=sum((one.bits_per_weight or 0) * one.parameters for one in headers) / parameters,
+            weight_type=next((one.weight_type for one in headers if one.weight_type != "unknown"), "unknown"),
+        )
+    return whole, digests, sum(path.stat().st_size for path in paths)
 
 
 def _read(path: Path, name: str) -> GgufHeader:

@@ -12,11 +12,12 @@ import threading
 import weakref
 from contextvars import ContextVar
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from lossbook.store.hashing import ChangingFileError
 from lossbook.store.watch import Watch
 from lossbook.tasks.engines.checkpoint import Checkpoint
+from lossbook.tasks.engines.llama_cpp.process import ask_once
 from lossbook.tasks.engines.scorer import DEFAULT_ENGINE, LLAMA_CPP, PLAIN, EngineSpec, Scorer
 from lossbook.tasks.models.llama_build import require_build
 from lossbook.tasks.models.locate import ModelFiles, TokenizerFiles
@@ -27,6 +28,7 @@ from lossbook.tasks.models.tokenizer_files import SETTINGS, VOCABULARY
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+    from lossbook.tasks.engines.llama_cpp.engine import LlamaEngine
     from lossbook.tasks.engines.transformers.engine import Engine
     from lossbook.tasks.tokenization.encoder import Encoder
 
@@ -163,6 +165,14 @@ def engine_around(loaded: Any, model: ModelFiles, placement: Placement, spec: En
 
     owned, allowed = model.digest not in in_memory, Shortcut.NONE if PLAIN in spec.settings else Shortcut.ALL
     return Engine(loaded, name=model.name, batch_tokens=placement.batch_tokens, owned=owned, allowed=allowed)
+
+
+def llama_tokens(model: ModelFiles, text: str) -> dict[str, Any]:
+    """What llama.cpp's own tokenizer makes of a text. A second process would cost 100 MB beside a loaded model."""
+    for (digest, _, _, spec), held in list(models.get().engines.items()):
+        if digest == model.digest and spec.name == LLAMA_CPP and not held.is_stale:
+            return cast("LlamaEngine", held.engine).tokenize(text)
+    return ask_once("tokenize the data", "tokenize", path=str(model.folder / str(model.gguf_file)), text=text)
 
 
 def _llama_engine(model: ModelFiles, placement: Placement, spec: EngineSpec) -> Scorer:

@@ -20,7 +20,7 @@ from lossbook.tasks.models.architectures import (
     is_built_in,
     scaled_context_of,
 )
-from lossbook.tasks.models.gguf_header import read_header
+from lossbook.tasks.models.gguf_header import read_parts
 from lossbook.tasks.models.own_code import code_files, needs_trust
 from lossbook.tasks.models.places import IncompleteCheckpointError, Place, open_place
 from lossbook.tasks.models.quantization import quantization_of
@@ -152,18 +152,15 @@ def _own_code(place: Place, config: dict[str, Any], trust_remote_code: bool) -> 
 def _gguf_model(place: Place, file: str) -> ModelFiles:
     from lossbook.tasks.engines.transformers.gguf.settings import Settings, UnsupportedError, settings_of
 
-    path, digest = place.path(file), place.digest(file)
-    header = read_header(path, digest, place.name)
-    if header.parts > 1:
-        raise InputError(f"{place.name} is one of {header.parts} parts. Join them with `llama-gguf-split --merge`.")
+    header, digests, size = read_parts(place, file)
     if not header.causal:
         raise InputError(f"{place.name} is not a causal language model (it is a {header.architecture}).")
     try:
         found = settings_of(header.settings, header.tensors)
-    except UnsupportedError:  # Loading refuses it. Its tokenizer and its lineage are still of use.
+    except UnsupportedError:  # transformers refuses it as it loads. llama.cpp may run it.
         found = Settings(corrected=True)
     return ModelFiles(
-        digest=digest_of({"gguf": digest}),
+        digest=digest_of({"gguf": digests if digests[1:] else digests[0]}),
         name=place.name,
         location=place.location,
         folder=place.folder,
@@ -175,7 +172,7 @@ def _gguf_model(place: Place, file: str) -> ModelFiles:
         checkpoint_dtype={"F32": "float32", "F16": "float16", "BF16": "bfloat16"}.get(header.weight_type),
         architecture=header.architecture,
         quantization=f"gguf {header.weight_type}",
-        size=path.stat().st_size,
+        size=size,
         parameters=header.parameters,
         bits_per_weight=header.bits_per_weight,
         accounted=not found.corrected,

@@ -21,6 +21,7 @@ TEMPLATES = "additional_chat_templates"
 WHEREABOUTS = re.compile(
     rb'"(?:_?name_or_path|base_model_name_or_path|special_tokens_map_file|tokenizer_file)"\s*:\s*"(?:[^"\\]|\\.)*"'
 )
+GGUF_PART = re.compile(r"-\d{5}(-of-(\d{5})\.gguf)$")  # as llama-gguf-split names them
 
 
 class IncompleteCheckpointError(InputError):
@@ -103,7 +104,9 @@ def _local(path: Path, base: Path) -> Place:
         return Place(name=name, location=name, folder=path, files=files, gguf_file=_only_gguf(name, files))
     if path.suffix.lower() != ".gguf":
         raise InputError(f"{name} is a file, but not a .gguf file. Give the folder that holds the model.")
-    return Place(name=name, location=name, folder=path.parent, files=frozenset([path.name]), gguf_file=path.name)
+    return Place(
+        name=name, location=name, folder=path.parent, files=frozenset([path.name]), gguf_file=gguf_parts(path.name)[0]
+    )
 
 
 @contextlib.contextmanager
@@ -122,7 +125,7 @@ def _on_hub(spec: str, path: Path) -> Iterator[Place]:
             if gguf_file and gguf_file not in files:
                 offered = ", ".join(file for file in repo.files if file.endswith(".gguf")) or "none"
                 raise InputError(f"{repo_id} has no file {gguf_file}. Its GGUF files: {offered}.")
-            gguf_file = gguf_file or _only_gguf(repo_id, files)
+            gguf_file = gguf_parts(gguf_file)[0] if gguf_file else _only_gguf(repo_id, files)
             location = f"hf:{repo_id}{f'/{gguf_file}' if gguf_file else ''}@{repo.commit}"
             yield Place(name=name, location=location, folder=repo.folder, files=files, gguf_file=gguf_file, repo=repo)
     except (hub.NotOnHubError, hub.UnreachableError, hub.OfflineError) as error:
@@ -133,9 +136,15 @@ def _on_hub(spec: str, path: Path) -> Iterator[Place]:
         raise (InputError if mistyped else type(error))(f"{error} Nor is there a model at {path}.") from None
 
 
+def gguf_parts(file: str) -> list[str]:
+    """The names of all the parts of a split file, from that of any. The first stands for the whole."""
+    count = int(found[2]) if (found := GGUF_PART.search(file)) else 0
+    return [GGUF_PART.sub(rf"-{number:05}\1", file) for number in range(1, count + 1)] or [file]
+
+
 def _only_gguf(name: str, files: frozenset[str]) -> str | None:
     """The GGUF file of a folder that holds no other model."""
-    found = sorted(file for file in files if file.lower().endswith(".gguf"))
+    found = sorted({gguf_parts(file)[0] for file in files if file.lower().endswith(".gguf")})
     has_weights = any(file.endswith((".safetensors", ".bin", ".index.json")) for file in files)
     if not found or has_weights:
         return None

@@ -119,7 +119,8 @@ def diverge(
     from lossbook.tasks.scoring.states import with_states
 
     scorer = loaded.engine(model, dtype, placement, engine)
-    theirs = load_head(store.path(head), loaded.checkpoint_of(reference), device=str(scorer.device))
+    checkpoint = loaded.checkpoint_of(reference)
+    theirs = load_head(store.path(head), checkpoint, device=str(scorer.device), as_stored=scorer.head is None)
 
     def run(windows: Iterator[Window]) -> Iterator[Losses]:
         return scorer.compare(with_states(store, windows, states), theirs, shared=shared, vocabulary=trim)

@@ -16,9 +16,19 @@ IN_TRANSFORMERS = (
 )
 # fmt: on
 DIGITS_FIRST = ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b")
-SPLIT_AS = {"pixtral": "tekken", "stablelm2": "qwen2"}
-WHOLE_WORDS = (*LLAMA3, "tekken", "pixtral")  # a word that is a token is taken whole, whatever the merges give
-BOS_BY_DEFAULT = (*WHOLE_WORDS, "falcon3", "falcon-h1", "midm-2.0", "lfm2")
+SPLIT_AS = (
+    {"pixtral": "tekken"}
+    | dict.fromkeys(("stablelm2", "hunyuan", "solar-open", "grok-2"), "qwen2")
+    | dict.fromkeys(("chatglm-bpe", "glm4", "glm5"), "llama3")
+)
+LIKE_DEEPSEEK_V3 = ("deepseek-v3", "hunyuan-dense", "joyai-llm")
+DEEPSEEK_V3 = (  # applied one after another
+    r"\p{N}{1,3}",
+    r"[\u4e00-\u9fa5\u3040-\u30ff]+",
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+)
+WHOLE_WORDS = (*LLAMA3, "tekken", "pixtral", "glm4", "glm5")  # a word that is a token is taken whole
+BOS_BY_DEFAULT = (*LLAMA3, "tekken", "pixtral", "falcon3", "falcon-h1", "midm-2.0", "lfm2")
 GPT2_SIZED = 1 << 16  # Larger vocabularies came with splits of their own.
 
 
@@ -28,9 +38,12 @@ def corrections(entries: Mapping[str, Any], architecture: str) -> list[str]:
     needed = {
         "digits": pre in DIGITS_FIRST,
         "split": pre in SPLIT_AS,
+        "splits": pre in LIKE_DEEPSEEK_V3,
         "whole words": pre in WHOLE_WORDS,
         "bos": pre in BOS_BY_DEFAULT and "add_bos_token" not in entries and "bos_token_id" in entries,
         "no space first": spaced and entries.get("add_space_prefix") is False,
+        # transformers leaves the first space out if the text has one, and after a special token. Not so for Phi-3.
+        "space first": spaced and entries.get("add_space_prefix") is not False and architecture != "phi3",
     }
     return [name for name, applies in needed.items() if applies]
 
@@ -41,12 +54,12 @@ def doubt(entries: Mapping[str, Any], size: int) -> str | None:
         return None
     if (pre := entries.get("pre")) is None:
         return "it names no pre-tokenizer" if size > GPT2_SIZED else None
-    known = pre in (*LIKE_GPT2, *IN_TRANSFORMERS, *DIGITS_FIRST, *SPLIT_AS)
+    known = pre in (*LIKE_GPT2, *IN_TRANSFORMERS, *DIGITS_FIRST, *SPLIT_AS, *LIKE_DEEPSEEK_V3)
     return None if known else f"transformers does not know its pre-tokenizer, {pre!r}"
 
 
 def correct(tokenizer: Any, entries: Mapping[str, Any], architecture: str) -> None:
-    from tokenizers import decoders, pre_tokenizers
+    from tokenizers import Regex, decoders, normalizers, pre_tokenizers
     from transformers.integrations.gguf.gguf_tokenizer_mapping import set_split_regex
 
     backend, needed = tokenizer.backend_tokenizer, corrections(entries, architecture)
@@ -55,10 +68,17 @@ def correct(tokenizer: Any, entries: Mapping[str, Any], architecture: str) -> No
         backend.pre_tokenizer = pre_tokenizers.Sequence([digits, pre_tokenizers.ByteLevel(add_prefix_space=False)])
     if "split" in needed:
         set_split_regex(tokenizer, {"pre_tokenizer_type": SPLIT_AS[entries["pre"]]})
+    if "splits" in needed:
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in DEEPSEEK_V3]
+        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
     if "whole words" in needed:
         backend.model.ignore_merges = True
     if "bos" in needed:
         tokenizer.add_bos_token = True
+    if "space first" in needed:
+        backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        backend.pre_tokenizer = None
     if "no space first" in needed:
         backend.normalizer = None
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never", split=False)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lossbook.store.errors import InputError
+from lossbook.tasks.engines.transformers.gguf.architectures import ARCHITECTURES
 from lossbook.tasks.tokenization.gguf_tokenizer import correct
 
 if TYPE_CHECKING:
@@ -39,6 +40,9 @@ def load_tokenizer(
     options = {"gguf_file": gguf_file} if gguf_file else _folder_options(folder)
     kind = getattr(transformers, class_name if class_name and not options else "AutoTokenizer")
     try:
+        if gguf_file:
+            entries, architecture, class_name = _gguf_entries(folder / gguf_file)
+            kind = getattr(transformers, class_name)
         with quiet() as warnings:
             tokenizer: PreTrainedTokenizerBase = kind.from_pretrained(
                 str(folder), local_files_only=True, trust_remote_code=trust_remote_code, **options
@@ -56,11 +60,25 @@ def load_tokenizer(
     if any("fix_mistral_regex" in warning for warning in warnings):
         tokenizer.load_notes = [MISTRAL_REGEX]
     if gguf_file:
-        from lossbook.tasks.engines.gguf_reader import Reader
-
-        reader = Reader(folder / gguf_file)
-        correct(tokenizer, reader.tokenizer_settings(), reader.fields["general.architecture"].contents())
+        correct(tokenizer, entries, architecture)
     return tokenizer
+
+
+def _gguf_entries(path: Path) -> tuple[dict[str, Any], str, str]:
+    """Its `tokenizer.ggml.*` entries, its architecture, and the class that loads it.
+
+    `AutoTokenizer` first makes a config, which takes half a minute and 600 MB for a large vocabulary, and fails for
+    many files that llama.cpp runs. So it is asked only where a tokenizer_config.json may name another class.
+    """
+    from transformers.integrations.gguf.reader import read_gguf_metadata
+
+    values, _ = read_gguf_metadata(str(path))
+    architecture = values["general.architecture"]
+    if path.with_name("tokenizer_config.json").exists() and architecture in ARCHITECTURES and "split.no" not in values:
+        class_name = "AutoTokenizer"
+    else:  # The other classes add nothing to what the file says.
+        class_name = "GemmaTokenizer" if architecture in ("gemma2", "gemma3") else "TokenizersBackend"
+    return {key.removeprefix("tokenizer.ggml."): value for key, value in values.items()}, architecture, class_name
 
 
 def _folder_options(folder: Path) -> dict[str, Any]:

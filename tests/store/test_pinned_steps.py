@@ -19,9 +19,10 @@ from lossbook.store.hashing import file_digest, noting_files
 from lossbook.store.records import all_records
 from lossbook.store.steps import Step
 from lossbook.tasks.formats.tables import put_table, read_table
-from lossbook.tasks.models.locate import locate_tokenizer
+from lossbook.tasks.models.locate import locate_model, locate_tokenizer
 from lossbook.tasks.steps.sets import decode_parts, import_set, split_set
 from lossbook.tasks.steps.sweeps import rank_recipes
+from lossbook.tasks.steps.tokenizer_check import check_tokenizer
 
 from scenario import COMMANDS, write_inputs
 
@@ -57,6 +58,13 @@ def prepare_for_a_quantizer(store, folder):
     done(decode_parts(parts=done(split_set(calibration=rows)).pieces, tokenizer=locate_tokenizer("one", base=folder)))
 
 
+def check_ids(store, folder, monkeypatch):
+    monkeypatch.setattr("lossbook.tasks.models.loaded.llama_tokens", lambda *_: {"ids": [40, 41], "adds_bos": False})
+    shards = (piece for record in all_records(store) if record.step == "cut_windows" for piece in record.pieces)
+    model, shard = locate_model("one", base=folder), min(shards, key=lambda one: (one.count, one.digest))
+    Cache(store, "pins").perform([check_tokenizer(shard=shard, tokenizer=model.tokenizer, model=model)])
+
+
 def test_every_step_gives_the_output_that_its_version_is_pinned_to(tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("lossbook.flows.stages.parts.FIRST_READ_CHUNKS", 0)  # as if the source were large
@@ -68,6 +76,7 @@ def test_every_step_gives_the_output_that_its_version_is_pinned_to(tmp_path, mon
     lossbook.compare(hooked, "two", "docs.jsonl", tokenizer="one", length=16, device="cpu")
     store, found = Store.find(), {}
     prepare_for_a_quantizer(store, tmp_path)
+    check_ids(store, tmp_path, monkeypatch)
     for record in all_records(store):
         found.setdefault(f"{record.step} {record.version}", []).append(pin(store, record))
     found = {name: sorted(pins) for name, pins in sorted(found.items())}

@@ -61,6 +61,9 @@ class LlamaEngine:
         details = {"device": device, "threads": self._threads, "parameters": self._parameters}
         return details | ({"notes": notes} if notes else {})
 
+    def tokenize(self, text: str) -> dict[str, Any]:
+        return self._process.ask("tokenize", text=text)
+
     def logits(self, window: Window, vocabulary: int | None = None) -> Logits:
         most, ids = self._shared.shape
         window.check(self.name, ids, min(ids, vocabulary or ids))
@@ -115,7 +118,7 @@ class LlamaEngine:
             if not (losses := Losses.of(rows.numpy())).is_finite:
                 raise NonFiniteLossError(
                     f"{self.name} gave a loss that is not finite under llama.cpp. Check its weights for NaN; "
-                    "if its activations overflow 16 bits, try --engine-option kv_type=f32.",
+                    "if 16 bits overflow, try the engine options kv_type=f32 and flash_attention=false.",
                     index,
                 )
             yield losses

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import weakref
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ class Process:
     """It ends with `close`, when it is collected, or at exit. `task` completes "llama.cpp could not"."""
 
     def __init__(self, task: str) -> None:
-        self.task = task
+        self.task, self._turn = task, threading.Lock()
         self.warnings: dict[str, None] = {}
         with contextlib.ExitStack() as stack:
             self.shared, self._log = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))
@@ -46,15 +47,16 @@ class Process:
 
     def ask(self, method: str, **arguments: Any) -> dict[str, Any]:
         assert self._child.stdin and self._child.stdout
-        try:
-            with contextlib.suppress(BrokenPipeError):
-                self._child.stdin.write(json.dumps([method, arguments]).encode() + b"\n")
-                self._child.stdin.flush()
-            if not (line := self._child.stdout.readline()).endswith(b"\n"):
-                raise self._failure()
-        except BaseException:  # After a Ctrl-C too, or this answer would be taken for the next.
-            self.close()
-            raise
+        with self._turn:
+            try:
+                with contextlib.suppress(BrokenPipeError):
+                    self._child.stdin.write(json.dumps([method, arguments]).encode() + b"\n")
+                    self._child.stdin.flush()
+                if not (line := self._child.stdout.readline()).endswith(b"\n"):
+                    raise self._failure()
+            except BaseException:  # After a Ctrl-C too, or this answer would be taken for the next.
+                self.close()
+                raise
         answer, warnings = json.loads(line)
         self.warnings |= dict.fromkeys(warnings)
         return dict(answer)

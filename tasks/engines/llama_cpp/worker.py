@@ -20,7 +20,7 @@ REFUSED = 2  # the exit status when the file or the options are at fault
 LOG_INFO, LOG_WARN, LOG_ERROR = 2, 3, 4
 GPU_KINDS = (1, 2)  # discrete and integrated
 CONTEXT_STEP = 256  # llama.cpp rounds a context up to this
-SHARED_LOGITS = 1 << 24
+SHARED_LOGITS = 1 << 23  # 32 MiB
 
 warnings: list[str] = []
 
@@ -50,8 +50,10 @@ class Worker:
             "blas": b"BLAS" in map(ggml.ggml_backend_dev_name, devices),
         }
 
-    def tokenize(self, path: str, text: str) -> dict[str, Any]:
-        self._open(path, vocab_only=True)
+    def tokenize(self, text: str, path: str | None = None) -> dict[str, Any]:
+        """With the model that is loaded, or with the vocabulary alone of the one at `path`."""
+        if path:
+            self._open(path, vocab_only=True)
         data = text.encode()
         ids = (llama.llama_token * (3 * len(data) + 8))()
         count = llama.llama_tokenize(self.vocab, data, len(data), ids, len(ids), False, True)

@@ -21,9 +21,11 @@ class Head:
     bias: torch.Tensor | None = None
     scale: float = 1.0
     cap: float | None = None
+    dtype: torch.dtype | None = None
+    """That of the product, where the weight is kept narrower and widened a tile at a time."""
 
     def logits(self, hidden: torch.Tensor) -> Logits:
-        hidden, bias = hidden.to(self.weight.device, self.weight.dtype), self.bias
+        hidden, bias = hidden.to(self.weight.device, self.dtype or self.weight.dtype), self.bias
         factor = self.scale * (LOG2_E if self.cap is None else 1 / self.cap)
         if hidden.dtype == torch.float32:  # Saves a pass over every tile. In 16 bits it would cost precision.
             hidden, bias, factor = hidden * factor, None if bias is None else bias * factor, 1
@@ -35,7 +37,8 @@ class Head:
 
         def product(tokens: slice, ids: slice) -> torch.Tensor:
             if not by_onednn:
-                return float32_logits.linear(hidden[tokens], self.weight[ids], None if bias is None else bias[ids])
+                weight = self.weight[ids].to(hidden.dtype)
+                return float32_logits.linear(hidden[tokens], weight, None if bias is None else bias[ids])
             # Transposed: the hidden states are packed once for all tiles, and the head needs no packed copy.
             with torch.autocast("cpu", enabled=False):
                 values = onednn(self.weight[ids].float(), packed(tokens.start, tokens.stop)).T

@@ -27,7 +27,8 @@ def save_head(head: Head, checkpoint: Checkpoint | None, path: Path) -> None:
     path.write_bytes(save(stored, metadata={"head": json.dumps(settings)}))
 
 
-def load_head(path: Path, checkpoint: Checkpoint | None, *, device: str) -> Head:
+def load_head(path: Path, checkpoint: Checkpoint | None, *, device: str, as_stored: bool = False) -> Head:
+    """`as_stored` saves memory where the checkpoint has 16 bits, and gives the same logits."""
     target = require_device(device)
     try:
         with safe_open(path, "pt") as file:
@@ -37,8 +38,10 @@ def load_head(path: Path, checkpoint: Checkpoint | None, *, device: str) -> Head
             tensors["weight"] = _read(checkpoint, settings["weight"])
     except (SafetensorError, OSError) as error:
         raise InputError(f"The reference's output head cannot be read: {error}. Run again with --force.") from error
-    tensors = {key: tensor.to(target, getattr(torch, settings["dtype"])) for key, tensor in tensors.items()}
-    return Head(tensors["weight"], tensors.get("bias"), settings["scale"], settings["cap"])
+    dtype, weight = getattr(torch, settings["dtype"]), tensors["weight"]
+    weight = weight.to(target, weight.dtype if as_stored and weight.itemsize < dtype.itemsize else dtype)
+    bias = tensors["bias"].to(target, dtype) if "bias" in tensors else None
+    return Head(weight, bias, settings["scale"], settings["cap"], dtype)
 
 
 def _name_in(checkpoint: Checkpoint | None, weight: torch.Tensor) -> str | None:

@@ -40,6 +40,10 @@ def read_model(checkpoint: Checkpoint, dtype: torch.dtype, limit: int | None) ->
     path = Path(checkpoint.folder, str(checkpoint.gguf_file)).absolute()
     reader = Reader(path)
     values, tensors = reader.settings(), {tensor.name: tensor for tensor in reader.tensors}
+    if (parts := values.get("split.count") or 1) > 1:
+        raise InputError(
+            f"{checkpoint.name} is in {parts} parts. Add --engine llama.cpp, or join them: llama-gguf-split --merge."
+        )
     try:
         found = settings_of(values, list(tensors))
         _require_memory(checkpoint, [tensor.n_elements for tensor in reader.tensors], dtype, limit)
@@ -50,7 +54,7 @@ def read_model(checkpoint: Checkpoint, dtype: torch.dtype, limit: int | None) ->
     except UnsupportedError as error:
         raise UnusableModelError(
             f"{checkpoint.name} {error}, so it would be scored as another model. "
-            "Score the checkpoint that it was converted from, or run the file with llama.cpp."
+            "Add --engine llama.cpp, or score the checkpoint that it was converted from."
         ) from None
     divisors = tensors.get("rope_freqs.weight")
     return GgufModel(type(empty), config, state, values_of(divisors) if divisors else None)
@@ -88,7 +92,7 @@ def _require_memory(checkpoint: Checkpoint, elements: list[int], dtype: torch.dt
             halve = "Pass --dtype bfloat16 to halve that" if dtype.itemsize > 2 else "Use a machine with more memory"
             raise InputError(
                 f"{checkpoint.name} needs {_size(needed)} once dequantized to {str(dtype).removeprefix('torch.')}, "
-                f"and {_size(room)} {what}. {halve}, or run the file with llama.cpp, which keeps it quantized."
+                f"and {_size(room)} {what}. {halve}, or add --engine llama.cpp, which keeps it quantized."
             )
 
 
