@@ -61,7 +61,7 @@ class Worker:
 
     def load(self, path: str, settings: dict[str, str], threads: int, gpu: int | None, shared: int) -> dict[str, Any]:
         """`shared` is the descriptor of the file through which logits go back."""
-        layers, repack = int(settings["gpu_layers"]), settings["repack"] == "true"
+        layers, repack = int(settings["gpu_layers"].replace("all", "-1")), settings["repack"] == "true"
         one_gpu = {"main_gpu": gpu, "split_mode": llama.LLAMA_SPLIT_MODE_NONE} if gpu is not None else {}
         # Repacked weights are a copy, and a mapped file would stay in memory beside it.
         mode = llama.LLAMA_LOAD_MODE_NONE if repack else llama.LLAMA_LOAD_MODE_AUTO

@@ -88,6 +88,13 @@ def test_neither_threads_nor_other_windows_change_a_loss(run):
         np.testing.assert_array_equal(a.nll, b.nll)
 
 
+def test_all_gpu_layers_and_a_mapped_file_load(run, tmp_path):
+    usual = next(run(model_of(0)).score([window(20)]))
+    settings = dict(llama_spec({"repack": False}, "cpu").settings) | {"gpu_layers": "all"}
+    other = next(LlamaEngine(tmp_path / "0.gguf", settings, name="tiny", threads=1).score([window(20)]))
+    np.testing.assert_allclose(other.nll, usual.nll, atol=0.01)
+
+
 def test_longrope_takes_its_factors_by_the_window_alone(run):
     factors = {"rope_factors_short.weight": np.ones(16), "rope_factors_long.weight": np.full(16, 4.0)}
     keys = {"rope.scaling.type": "longrope", "rope.scaling.original_context_length": 256}
