@@ -13,8 +13,7 @@ from lossbook.tasks.models.accounted import passes_check
 from lossbook.tasks.models.llama_build import build_settings, installed_build
 from lossbook.tasks.models.locate import ModelFiles
 
-# On a CPU a larger micro-batch is no faster, and llama.cpp holds its logits twice. A GPU needs llama.cpp's default.
-CPU_MICRO_BATCH, GPU_MICRO_BATCH = 64, 512
+GPU_MICRO_BATCH = 512  # llama.cpp's default
 
 
 def engine_for(model: ModelFiles, asked: str | None) -> str:
@@ -22,7 +21,7 @@ def engine_for(model: ModelFiles, asked: str | None) -> str:
 
 
 def llama_spec(options: Mapping[str, Value], device: str | None) -> EngineSpec:
-    """With every default filled in, so that one way of running a file has one key."""
+    """With the defaults filled in, so that one way of running a file has one key."""
     build = installed_build()
     layers = options.get("gpu_layers", "all" if build["gpus"] and device != "cpu" else 0)
     if layers and not build["gpus"]:
@@ -30,7 +29,7 @@ def llama_spec(options: Mapping[str, Value], device: str | None) -> EngineSpec:
             f"The engine option gpu_layers is {layers}, but this llama-cpp-python sees no GPU. Drop it, or build for "
             "yours, as in: CMAKE_ARGS=-DGGML_CUDA=on pip install --force-reinstall --no-cache-dir llama-cpp-python"
         )
-    usual = BLAS_TOKENS // 2 if build["blas"] and layers != "all" else GPU_MICRO_BATCH if layers else CPU_MICRO_BATCH
+    usual = BLAS_TOKENS // 2 if build["blas"] and layers != "all" else GPU_MICRO_BATCH if layers else "auto"
     cache = options.get("kv_type", "f16")
     defaults = {"k_type": cache, "v_type": cache, "flash_attention": "auto", "micro_batch": usual, "repack": True}
     chosen = {key: str(options.get(key, value)).lower() for key, value in (defaults | {"gpu_layers": layers}).items()}

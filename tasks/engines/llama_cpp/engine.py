@@ -17,7 +17,7 @@ from lossbook.tasks.engines.scorer import Losses, NonFiniteLossError, Scorer, Wi
 # Warnings that say nothing of the logits. Those of `load` are about the vocabulary: we give ids, and never generate.
 # The context is rounded up, and a window's length has been checked before.
 HARMLESS = re.compile(
-    r"^load: |^warning: |n_ctx_train|full-size SWA|padding V cache|sharing with layer|new yarn_attn_factor|buffered I/O"
+    r"^load:|^warning: |n_ctx_train|full-size SWA|padding V cache|sharing with layer|new yarn_attn_factor|buffered I/O"
 )
 UNUSED_TENSOR = re.compile(r"model has unused tensor (\S+)")
 

@@ -20,6 +20,7 @@ REFUSED = 2  # the exit status when the file or the options are at fault
 LOG_INFO, LOG_WARN, LOG_ERROR = 2, 3, 4
 GPU_KINDS = (1, 2)  # discrete and integrated
 CONTEXT_STEP = 256  # llama.cpp rounds a context up to this
+LARGE_VOCABULARY = 160_000
 SHARED_LOGITS = 1 << 23  # 32 MiB
 
 warnings: list[str] = []
@@ -69,7 +70,9 @@ class Worker:
         if llama.llama_model_has_encoder(self.model) or llama.llama_model_is_diffusion(self.model):
             refuse("It is not a causal language model. Choose one that predicts the next token.")
         self.params = params = llama.llama_context_default_params()
-        params.n_batch = params.n_ubatch = int(settings["micro_batch"])
+        ids, asked = llama.llama_vocab_n_tokens(self.vocab), settings["micro_batch"]
+        # On a CPU more than 128 tokens are no faster, and llama.cpp holds their logits twice.
+        params.n_batch = params.n_ubatch = int(asked) if asked != "auto" else 128 if ids <= LARGE_VOCABULARY else 64
         # For a single token, attention is summed in as many parts as there are threads, which would move the result.
         params.n_threads, params.n_threads_batch = 1, threads
         params.type_k, params.type_v = (getattr(llama, f"GGML_TYPE_{settings[f'{x}_type'].upper()}") for x in "kv")
@@ -79,7 +82,6 @@ class Worker:
         self.unscaled = int(
             self._entry(f"{self._entry('general.architecture')}.rope.scaling.original_context_length") or 0
         )
-        ids = llama.llama_vocab_n_tokens(self.vocab)
         with os.fdopen(shared, "r+b") as file:
             self.shared = np.memmap(file, np.float32, "w+", shape=(min(1024, SHARED_LOGITS // ids), ids))
         return {"shape": self.shared.shape, "parameters": llama.llama_model_n_params(self.model)}

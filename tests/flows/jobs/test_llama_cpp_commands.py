@@ -204,10 +204,10 @@ def test_refusals_that_need_no_binding(project, cli, monkeypatch):
 @pytest.mark.parametrize(
     ("build", "device", "expected"),
     [
-        ({}, None, ("0", "64", None)),
+        ({}, None, ("0", "auto", None)),
         ({"blas": True}, None, ("0", "16", None)),
         ({"gpus": ["A", "A"], "blas": True}, None, ("all", "512", "A")),
-        ({"gpus": ["A"]}, "cpu", ("0", "64", None)),
+        ({"gpus": ["A"]}, "cpu", ("0", "auto", None)),
     ],
 )
 def test_the_defaults_follow_the_build(monkeypatch, build, device, expected):

@@ -151,7 +151,7 @@ def test_an_abort_is_an_error_and_no_process_outlives_its_engine(run):
 
 def test_only_warnings_about_the_result_become_notes():
     unused = [f"model has unused tensor blk.9.{name}.weight (size = 8 bytes) -- ignoring" for name in "ab"]
-    others = ["load: special_eos_id is not in special_eog_ids", "llama_context: Flash Attention not supported"]
+    others = ["load: special_eos_id is not in special_eog_ids", "load:", "llama_context: Flash Attention not supported"]
     assert notes_of([*unused, *others]) == [
         "llama.cpp warns: llama_context: Flash Attention not supported",
         "llama.cpp leaves out 2 of its tensors, such as blk.9.a.weight.",
