@@ -42,6 +42,15 @@ class Axis:
     def width(self, start: float, end: float) -> str:
         return f"{self.share(end) - self.share(start):.2%}"
 
+    def point(self, x: "Axis", at: float, value: float) -> str:
+        """For a line in a box of 100 by 100. It is not held to this axis, so it leaves the box at its true slope."""
+        scale: Callable[[float], float] = math.log if self.log else float
+        share = (scale(max(value, self.low / 1e3)) - scale(self.low)) / (scale(self.high) - scale(self.low))
+        return f"{100 * x.share(at):.1f},{100 * (1 - min(max(share, -100), 100)):.1f}"
+
+    def times(self, unit: int) -> "Axis":
+        return Axis({tick * unit: label for tick, label in self.ticks.items()}, self.log)
+
     def relabelled(self, label: Callable[[float], str]) -> "Axis":
         return Axis({tick: label(tick) for tick in self.ticks}, self.log)
 

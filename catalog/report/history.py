@@ -25,7 +25,7 @@ CHANGES = """
         FROM changing JOIN internal.lists USING (entry_id) JOIN turns USING (list_id)
         QUALIFY score_id IS DISTINCT FROM lag(score_id) OVER (PARTITION BY row_id ORDER BY run_at)
     )
-    SELECT row_id, changes.run_at, score_id, model, dataset, protocol, length, options, dtype, setting,
+    SELECT row_id, changes.run_at, score_id, model, dataset, protocol, length, options, dtype, engine, setting,
         perplexity, ci_low, ci_high, count(*) OVER (PARTITION BY row_id) AS total
     FROM changes JOIN internal.score_rows USING (entry_id) WHERE tokens > 0
     QUALIFY total > 1 AND row_number() OVER (PARTITION BY row_id ORDER BY changes.run_at DESC) <= ?
@@ -39,8 +39,9 @@ RUNS = """
         WHERE kind = 'score' AND list_id IN (SELECT list_id FROM latest) GROUP BY list_id
     )
     SELECT run_id, command, status, finished_at, epoch(finished_at) - epoch(started_at) AS seconds, computed, cached,
-        coalesce(models, []) AS models, total
-    FROM latest LEFT JOIN scored USING (list_id) ORDER BY finished_at DESC
+        coalesce(models, []) AS models, coalesce(texts, []) AS errors, total
+    FROM latest LEFT JOIN scored USING (list_id) LEFT JOIN internal.texts ON texts_id = errors_id
+    ORDER BY finished_at DESC
 """
 
 

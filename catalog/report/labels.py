@@ -1,6 +1,7 @@
 """How numbers, names and settings are written on the page."""
 
 import math
+import os
 import re
 from datetime import UTC, datetime
 from typing import Any
@@ -19,6 +20,13 @@ def visible(text: str) -> str:
 def shortened(text: str, max_length: int = 160) -> str:
     """Without its middle, since the names of checkpoints differ at their ends."""
     return text if len(text) <= max_length else f"{text[: max_length // 2]}…{text[-(max_length // 2) :]}"
+
+
+def stem(names: list[str]) -> str:
+    """The words that all these names begin with, if they are so long that a table is better without them."""
+    shared = os.path.commonprefix(names)  # noqa: RUF071  (these are names, not paths)
+    found = re.match(r".{40,}[-/ @](?=\D)", min(names, key=len)[: len(shared) + 1])
+    return found[0] if found and len(names) > 2 else ""
 
 
 def number(value: float | None, digits: int = 5) -> str:
@@ -61,16 +69,22 @@ def moment(time: datetime) -> str:
     return f"{time.astimezone(UTC):%Y-%m-%d %H:%M}"
 
 
-def warnings_of(rows: list[Row]) -> list[str]:
-    return list(dict.fromkeys(text for row in rows for text in row["warnings"]))
+def interval(low: float | None, high: float | None, digits: int = 4) -> str:
+    return "no interval" if low is None else f"{number(low, digits)} to {number(high, digits)}"
 
 
 def conditions(row: Row, *, without: tuple[str, ...] = ()) -> str:
     """The protocol and its options, in the words of the command line."""
     options = {"length": row["length"], **row["options"]}
-    words = [
-        name.replace("_", "-") + ("" if value is True else f" {value}")
-        for name, value in options.items()
-        if name not in without
-    ]
-    return ", ".join([row["protocol"], *words])
+    shown = {name: value for name, value in options.items() if name not in (*without, "engine_options")}
+    return ", ".join([row["protocol"], *flags(shown)])
+
+
+def engine(row: Row) -> tuple[str, ...]:
+    """What ran the model, and how. llama.cpp computes in the types of its file, so it has no dtype."""
+    dtype = [row["dtype"]] if row["engine"] == "transformers" and "dtype" in row else []
+    return row["engine"], *dtype, *flags(row["options"].get("engine_options", {}))
+
+
+def flags(options: dict[str, Any]) -> list[str]:
+    return [name.replace("_", "-") + ("" if value is True else f" {value}") for name, value in options.items()]

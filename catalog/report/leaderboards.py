@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from lossbook.catalog.queries import Connection, select
 from lossbook.catalog.report.axes import Axis, drawable, for_table, linear
 from lossbook.catalog.report.labels import Row, conditions
-from lossbook.catalog.report.ranking import MAX_ROWS, MAX_TABLES, common_conditions, grouped, ranked
+from lossbook.catalog.report.ranking import MAX_TABLES, common_conditions, cut, grouped, ranked
 
 # `vocabulary` tells tokenizers apart by their tokens. `tokenizer_digest` also changes when one is merely saved again.
 SCORES = """
@@ -17,9 +17,12 @@ SCORES = """
         FROM internal.entries e JOIN internal.inputs i USING (record_id)
         WHERE e.kind = 'score' AND i.role = 'vocabulary' GROUP BY ALL
     )
-    SELECT s.*, v.vocabulary, m.size_bytes, m.bits_per_weight, s.nll_sum / s.tokens AS nll_mean,
+    SELECT s.*, v.vocabulary, m.size_bytes, m.quantization, s.nll_sum / s.tokens AS nll_mean,
+        internal.margin(r.facts, nll_mean) AS margin, internal.is_stream(s.protocol) AS is_stream, f.file AS sums_file,
         score_id IN (SELECT score_id FROM internal.score_files WHERE kind = 'token_nll') AS is_per_token
     FROM internal.score_rows s LEFT JOIN models m USING (model_digest) LEFT JOIN vocabularies v USING (score_id)
+    LEFT JOIN (FROM internal.score_files WHERE kind = 'score') f USING (score_id)
+    JOIN (SELECT entry_id, facts FROM internal.entries JOIN internal.records USING (record_id)) r USING (entry_id)
     WHERE s.is_current AND s.tokens > 0
     ORDER BY s.run_at DESC, s.model, s.entry_id
 """
@@ -31,7 +34,6 @@ class Board:
     dataset: str
     conditions: str
     setting: str | None  # None across tokenizers
-    metric: str  # a column of `perplexity`
     rows: list[Row]  # best first
     total: int  # rows before the cut
     axis: Axis
@@ -66,7 +68,7 @@ def _heading(scores: list[Row]) -> tuple[str, str]:
 
 def _perplexity_board(scores: list[Row], *, has_twin: bool) -> Board:
     ranking = ranked(scores, "nll_mean")  # which stays finite where perplexity overflows
-    rows, first = ranking[:MAX_ROWS], scores[0]
+    rows, first = cut(ranking), scores[0]
     caveats = []
     if has_twin:
         caveats.append("Not comparable with other tables under this heading: the tokenizer or the text differs.")
@@ -78,7 +80,6 @@ def _perplexity_board(scores: list[Row], *, has_twin: bool) -> Board:
         dataset=first["dataset"],
         conditions=common_conditions(scores),
         setting=first["setting"],
-        metric="perplexity",
         rows=rows,
         total=len(ranking),
         axis=for_table(rows, "perplexity", "ci_low", "ci_high"),
@@ -101,7 +102,7 @@ def _rivals(scores: list[Row]) -> Iterator[list[Row]]:
 
 def _byte_board(scores: list[Row]) -> Board:
     ranking = [row | {"bytes": _bytes(row)} for row in ranked(scores, "bits_per_byte")]
-    rows, first = ranking[:MAX_ROWS], scores[0]
+    rows, first = cut(ranking), scores[0]
     same_window = len({_window(row) for row in scores}) == 1
     caveats = []
     if not same_window:
@@ -114,7 +115,6 @@ def _byte_board(scores: list[Row]) -> Board:
         dataset=first["dataset"],
         conditions=common_conditions(scores, without=("tokenizer",) if same_window else PER_TOKENIZER),
         setting=None,
-        metric="bits_per_byte",
         rows=rows,
         total=len(ranking),
         axis=linear(0, max(drawable(row["bits_per_byte"] for row in rows), default=1)),

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,19 @@ import jinja2
 from markupsafe import Markup
 
 from lossbook.catalog.queries import Connection, connect_checked
-from lossbook.catalog.report import attention, comparisons, history, labels, leaderboards, passages, sizes
-from lossbook.catalog.report.ranking import MAX_TABLES
+from lossbook.catalog.report import (
+    attention,
+    comparisons,
+    history,
+    labels,
+    leaderboards,
+    passages,
+    sizes,
+    sweeps,
+    training,
+)
+from lossbook.catalog.report.ranking import MAX_ROWS, MAX_TABLES
+from lossbook.catalog.report.remarks import Remarks
 from lossbook.store.exports import replacing
 from lossbook.store.folder import Store
 from lossbook.store.pins import gc_paused
@@ -20,11 +32,14 @@ _FILTERS = (
     labels.change,
     labels.conditions,
     labels.counted,
+    labels.engine,
+    labels.flags,
+    labels.interval,
     labels.moment,
     labels.number,
     labels.shortened,
     labels.size,
-    labels.warnings_of,
+    labels.stem,
 )
 
 
@@ -40,15 +55,21 @@ def write_report(store: Store, out: Path) -> None:
 def _sections(connection: Connection) -> dict[str, Any]:
     scores = leaderboards.current_scores(connection)
     boards, byte_boards = leaderboards.by_setting(scores), leaderboards.across_tokenizers(scores)
-    panels = comparisons.panels(connection)
+    panels, troubles = comparisons.panels(connection), attention.models(connection)
+    trained = training.settings(scores)
     return {
         "models": len({row["model"] for row in scores}),
-        "attention": attention.models(connection),
+        "attention": troubles,
+        "remarks_on": partial(Remarks, troubles),
+        "trained": trained,
+        "trainings": [training.card(connection, curves) for curves in trained[:MAX_TABLES]],
+        "sweeps": sweeps.sweeps(connection),
         "boards": boards,
         "byte_boards": byte_boards,
         "panels": panels,
         "max_tables": MAX_TABLES,
-        "scatters": sizes.scatters(byte_boards[:MAX_TABLES] + boards[:MAX_TABLES]),
+        "max_rows": MAX_ROWS,
+        "scatters": sizes.scatters(panels),
         "trends": history.trends(connection),
         "max_trends": history.MAX_TRENDS,
         "exhibits": list(passages.exhibits(connection, boards, panels)),

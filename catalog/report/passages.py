@@ -58,6 +58,7 @@ class Exhibit:
     passages: tuple[Passage, ...] = ()
     steps: tuple[float, ...] = LOSS_STEPS  # the values at which the shade deepens
     damaged: bool = False
+    instead_of: str | None = None  # the model that would be shown if it had per-token values
 
     def shade(self, value: float) -> int:
         return bisect.bisect_right(self.steps, value)
@@ -65,7 +66,8 @@ class Exhibit:
 
 def exhibits(connection: Connection, boards: list[Board], panels: list[Panel]) -> Iterator[Exhibit]:
     """Where the model furthest from each reference strays most, and what each setting's best model finds hardest."""
-    differing = [[row for row in reversed(panel.rows) if row["verdict"] != "identical"] for panel in panels]
+    furthest = [sorted(panel.rows, key=lambda row: -row["kl_mean"]) for panel in panels]
+    differing = [[row for row in rows if row["verdict"] != "identical"] for rows in furthest]
     for rows in [rows for rows in differing if rows][:MAX_EXHIBITS]:
         yield _first_with_tokens(connection, "KL", rows)
     for board in boards[:MAX_EXHIBITS]:
@@ -81,7 +83,8 @@ def _first_with_tokens(connection: Connection, measure: str, rows: list[Row]) ->
         except duckdb.Error:  # the rest of the report stands without this file
             return Exhibit(measure=measure, row=row, damaged=True)
         if found:
-            exhibit = Exhibit(measure=measure, row=row, passages=found)
+            wanted = None if row is rows[0] else rows[0]["model"]
+            exhibit = Exhibit(measure=measure, row=row, passages=found, instead_of=wanted)
             return replace(exhibit, steps=_kl_steps(found)) if measure == "KL" else exhibit
     return Exhibit(measure=measure, row=rows[0])
 

@@ -3,10 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 
-from lossbook.catalog.report.labels import Row, conditions
+from lossbook.catalog.report.labels import Row, conditions, engine, stem
+from lossbook.catalog.report.remarks import gist
 
 MAX_TABLES = 30  # in a section
-MAX_ROWS = 100  # in a table
+MAX_ROWS = 200  # in a table
 
 
 def grouped(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> list[list[Row]]:
@@ -20,24 +21,43 @@ def grouped(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> list[list[Ro
 def ranked(rows: Iterable[Row], column: str) -> list[Row]:
     """Lowest first, each with a `rank` that equal values share, and `tags` where its name alone is ambiguous.
 
-    A score that was asked for under two names of its dataset is listed once.
+    A score that was asked for under two names of its dataset is listed once, with the warnings of both.
     """
-    distinct = [same[0] for same in grouped(rows, lambda row: (row["model"], row["score_id"]))]
+    distinct: list[Row] = [
+        same[0] | {"warnings": [text for row in same for text in row["warnings"]]}
+        for same in grouped(rows, lambda row: (row["model"], row["score_id"], row.get("reference_score_id")))
+    ]
     distinct.sort(key=lambda row: (row[column], row["model"]))
-    dtypes_differ = len({row["dtype"] for row in distinct}) > 1
-    namesakes = Counter((row["model"], row["dtype"]) for row in distinct)
+    shared, common = _shared_engine(distinct), stem([row["model"] for row in distinct])
+    namesakes = Counter((row["model"], engine(row)) for row in distinct)
 
     def tags(row: Row) -> list[str]:
-        is_ambiguous = namesakes[row["model"], row["dtype"]] > 1
-        return [*([row["dtype"]] if dtypes_differ else []), *([row["score_id"]] if is_ambiguous else [])]
+        is_ambiguous = namesakes[row["model"], engine(row)] > 1
+        return [word for word in engine(row) if word not in shared] + [row["score_id"]] * is_ambiguous
 
     ranks: dict[float, int] = {}
     return [
-        row | {"rank": ranks.setdefault(row[column], place), "tags": tags(row)} for place, row in enumerate(distinct, 1)
+        row | {"rank": ranks.setdefault(row[column], place), "tags": tags(row), "stem": common}
+        for place, row in enumerate(distinct, 1)
     ]
 
 
+def cut(rows: list[Row], chosen: Iterable[int] | None = None) -> list[Row]:
+    """The first MAX_ROWS or those `chosen`, and up to as many more that have a warning which no other shows."""
+    kept = set(range(min(len(rows), MAX_ROWS)) if chosen is None else chosen)
+    shown = {gist(rows[index], text) for index in kept for text in rows[index]["warnings"]}
+    for index, row in enumerate(rows):
+        if (news := {gist(row, text) for text in row["warnings"]} - shown) and len(kept) < 2 * MAX_ROWS:
+            kept.add(index)
+            shown |= news
+    return [rows[index] for index in sorted(kept)]
+
+
 def common_conditions(rows: list[Row], *, without: tuple[str, ...] = ()) -> str:
-    """For a table's heading. Where the dtypes differ, `ranked` tags each row with its own instead."""
-    words = conditions(rows[0], without=without)
-    return f"{words}, {rows[0]['dtype']}" if len({row["dtype"] for row in rows}) == 1 else words
+    """For a table's heading. Where the engines or dtypes differ, `ranked` tags each row with its own instead."""
+    return ", ".join([conditions(rows[0], without=without), *_shared_engine(rows)])
+
+
+def _shared_engine(rows: list[Row]) -> list[str]:
+    engines = {engine(row) for row in rows}
+    return [word for word in engine(rows[0]) if all(word in other for other in engines)]

@@ -4,7 +4,7 @@ import contextlib
 import shutil
 
 import pytest
-from report_stores import crowded
+from report_stores import MARKUP, busy, crowded
 
 import lossbook
 from lossbook.catalog.queries import connect, select
@@ -33,6 +33,10 @@ COLLISIONS = """() => [...document.querySelectorAll('svg:not(svg svg)')].flatMap
     return texts.flatMap(([name, box], index) =>
         texts.slice(0, index).filter(([, other]) => touch(box, other)).map(([other]) => [name, other]));
 })"""
+CLIPPED = """() => [...document.querySelectorAll('text')].filter(text => {
+    const box = text.getBoundingClientRect(), card = text.closest('article').getBoundingClientRect();
+    return box.width && (box.left < card.left || box.right > card.right);
+}).map(text => text.textContent)"""
 
 
 @pytest.fixture(scope="module")
@@ -50,12 +54,17 @@ def awkward(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def opened(real, awkward):
+def team(tmp_path_factory):
+    return busy(tmp_path_factory.mktemp("team")).store
+
+
+@pytest.fixture(scope="module")
+def opened(real, awkward, team):
     """Opens a store's report, and fails if the page asks for anything or the browser complains about it.
 
     The stores come first, because Prefect cannot start a flow under Playwright's event loop.
     """
-    for store in (real, awkward):
+    for store in (real, awkward, team):
         write_report(store, store.root.parent / "report.html")
     with playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
@@ -108,7 +117,8 @@ def test_the_numbers_are_those_of_the_views_and_the_dots_lie_where_the_axis_says
         assert shown == pytest.approx([scores[0]["ci_low"], scores[0]["ci_high"]], rel=1e-3)
         assert page.inner_text(".verdicts .verdict") == comparison["verdict"]
         assert page.inner_text(".verdicts .main").replace("−", "-") == f"{comparison['ratio'] - 1:+.2%}"
-        assert numbers(page, ".divergences .main") == pytest.approx([comparison["kl_mean"]], rel=5e-3)
+        shown = [float(word) for word in page.inner_text(".divergences .main").split() if word != "to"]
+        assert shown == pytest.approx([comparison[name] for name in ("kl_mean", "kl_low", "kl_high")], rel=5e-3)
 
         def middle(element):
             box = element.bounding_box()
@@ -142,9 +152,28 @@ def test_a_long_table_unfolds_and_odd_results_are_spelled_out(opened, awkward):
         assert page.locator(".verdicts .verdict").all_inner_texts() == ["identical", "worse", "worse", "worse"]
 
 
-@pytest.mark.parametrize(("width", "scheme"), [(360, "dark"), (500, "light"), (980, "light"), (1400, "dark")])
-def test_no_labels_collide_and_nothing_runs_off_the_screen(opened, awkward, width, scheme):
-    with opened(awkward, width, color_scheme=scheme) as page:
+def test_a_curve_runs_through_its_dots_and_values_and_recipes_stay_text(opened, team):
+    with opened(team) as page:
+        assert page.locator("script, img").count() == 0
+        assert MARKUP in page.inner_text("#training") and MARKUP in page.inner_text("#sweeps")
+        curve = page.locator(".training .tall g.s1")
+        end = "line => { const at = [...line.points].at(-1).matrixTransform(line.getScreenCTM()); return [at.x, at.y] }"
+        box = curve.locator(".dot").last.bounding_box()
+        middle = [box["x"] + box["width"] / 2, box["y"] + box["height"] / 2]
+        assert curve.locator("polyline").evaluate(end) == pytest.approx(middle, abs=1)
+
+
+@pytest.mark.parametrize(
+    ("store", "width", "scheme"),
+    [
+        *(("awkward", *view) for view in [(360, "dark"), (500, "light"), (1100, "light"), (1400, "dark")]),
+        *(("team", *view) for view in [(360, "light"), (1100, "dark")]),
+    ],
+)
+def test_no_labels_collide_and_nothing_runs_off_the_screen(opened, request, store, width, scheme):
+    with opened(request.getfixturevalue(store), width, color_scheme=scheme) as page:
+        page.evaluate("document.querySelectorAll('details').forEach(details => details.open = true)")
+        assert page.evaluate(CLIPPED) == []
         assert page.evaluate(COLLISIONS) == []
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         spilling = "cards => cards.filter(card => card.scrollWidth > card.clientWidth).map(card => card.innerText)"

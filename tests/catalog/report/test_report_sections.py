@@ -2,18 +2,23 @@
 
 import math
 import re
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import typer
+from hypothesis import given
+from hypothesis import strategies as st
 from report_stores import Book, losses
 from typer.testing import CliRunner
 
 from lossbook.catalog.queries import connect
-from lossbook.catalog.report import comparisons, history, leaderboards, passages, sizes
+from lossbook.catalog.report import comparisons, history, labels, leaderboards, passages, ranking, sizes
 from lossbook.catalog.report.page import write_report
 from lossbook.cli.report import command as report
 from lossbook.store.errors import InputError
+from lossbook.store.folder import Store
 
 
 @pytest.fixture
@@ -74,13 +79,48 @@ def test_a_row_that_its_name_does_not_identify_is_tagged(book):
     assert panel.rows[0]["tags"] == ["earlier result"]
 
 
-def test_the_size_chart_marks_the_models_that_nothing_as_small_beats(book):
-    for name, mean, size in (("large", 2, 9e9), ("bloated", 3.5, 5e9), ("small", 3, 4e8), ("twin", 4, 4e8)):
-        book.score(name, losses(mean), size=int(size))
-    book.score("alone", losses(2), text="other", dataset="code")
-    (plot,) = sizes.scatters(leaderboards.by_setting(scores_of(book)))
-    assert [row["model"] for row in plot.rows if row["unbeaten"]] == ["large", "small"]
-    assert plot.x.log and plot.x.low <= 4e8 and plot.x.high >= 9e9
+def test_each_engine_has_its_own_front_of_kl_against_size(book, monkeypatch):
+    monkeypatch.setattr(ranking, "MAX_ROWS", 5)  # the smallest model is the furthest, and last in the comparisons
+    models = {"large": (0.01, 9e9), "bloated": (0.3, 5e9), "small": (0.9, 4e8), "twin": (0.95, 4e8), "copy": (0, 2e10)}
+    for name, (kl, size) in models.items():
+        book.compare("base", losses(2), name, losses(2.1), losses(kl, spread=kl / 5), size=int(size))
+    book.compare("base", losses(2), "bloated", losses(2.1), losses(0.4), size=5 * 10**9, engine="llama.cpp")
+    book.compare("other base", losses(2.2), "large", losses(2.1), losses(0.001, spread=0), size=9 * 10**9)
+    with connect(book.store) as connection:
+        (plot,) = sizes.scatters(comparisons.panels(connection))
+    fronts = [[(row["model"], row["engine"]) for row in front] for front in plot.fronts]
+    ours = [(name, "transformers") for name in ("small", "bloated", "large", "copy")]
+    assert fronts == [ours, [("bloated", "llama.cpp")]]
+    assert plot.x.log and plot.x.low <= 4e8 and plot.x.high >= 2e10
+    assert plot.y.log and plot.y.low <= plot.rows[2]["kl_low"] < 0.01 < plot.rows[2]["kl_high"]
+
+
+@given(st.lists(st.tuples(st.integers(1, 5), st.integers(0, 4)), min_size=1))
+def test_the_front_is_what_nothing_beats(points):
+    marked = sizes._marked([{"size_bytes": size, "kl_mean": kl} for size, kl in sorted(points)])
+    beaten = [any(a <= size and b <= kl and (a, b) != (size, kl) for a, b in points) for size, kl in sorted(points)]
+    assert [not row["unbeaten"] for row in marked] == beaten
+
+
+def test_checkpoints_against_their_predecessors_share_a_table(book):
+    for step in (1, 2, 3):
+        book.compare(f"run/step-{step - 1}", losses(5 - step), f"run/step-{step}", losses(4 - step), losses(0.2))
+    with connect(book.store) as connection:
+        (panel,) = comparisons.panels(connection)
+    assert [(row["step"], row["reference"]) for row in panel.rows] == [(n, f"run/step-{n - 1}") for n in (3, 2, 1)]
+    assert "against <bdi>run/step-2</bdi>" in page_of(book)
+
+
+def test_a_sweep_shows_each_seed_and_a_verdict_only_among_rivals(book):
+    book.score("base", losses(2))
+    book.sweep("base", "Q4", {"text": ("best", [0.0101, 0.0123]), "none": ("worse", [0.05])})
+    book.sweep("base", "Q8", {"text": ("no clear difference", [0.0004])})
+    book.fail("base Q4 text seed 2", "It is NaN.")
+    section = page_of(book).split('id="sweeps"')[1].split("</section>")[0]
+    assert re.findall(r"seed (\d): ([\d.]+)<", section) == [("0", "0.000400"), ("0", "0.0101"), ("1", "0.0123")]
+    assert re.findall(r'class="outcome"><span.*?>(.*?)<', section) == ["nothing to rank", "best", "worse"]
+    assert [">failure 1<" in row for row in re.findall(r'scope="row".*', section)] == [False, True, False]
+    assert section.count('class="seed"') == 2 and "<bdi>base Q4 text seed 2: It is NaN.</bdi>" in section
 
 
 def test_history_skips_repeats_and_breaks_its_line_where_the_text_changed(book):
@@ -117,6 +157,7 @@ def test_passages_open_one_file_and_survive_its_absence_or_damage(book, monkeypa
     ruin(book.files[third])
     page = page_of(book)
     assert f'data-score="{second}"' in page and page.count('class="passage"') == 3
+    assert "stands in for <bdi>sums only</bdi>" in page
     book.files[second].unlink()
     assert "could not be read" in page_of(book)
     book.files[third].unlink()
@@ -125,13 +166,13 @@ def test_passages_open_one_file_and_survive_its_absence_or_damage(book, monkeypa
 
 
 def test_what_is_past_a_bound_is_counted_on_the_page(book, monkeypatch):
-    monkeypatch.setattr(leaderboards, "MAX_ROWS", 2)
+    monkeypatch.setattr(ranking, "MAX_ROWS", 2)
     monkeypatch.setattr("lossbook.catalog.report.page.MAX_TABLES", 1)
     book.score("elsewhere", losses(3), text="other", dataset="code")
     for mean in (2, 3, 4):
         book.score(f"model {mean}", losses(mean))
     page = page_of(book)
-    assert "stops at 2 of 3 rows" in page and "latest 1 of 2 settings" in page
+    assert "has 2 of 3 rows" in page and "latest 1 of 2 settings" in page
     assert len(re.findall("data-setting", page)) == 1
     assert page == page_of(book)
 
@@ -174,3 +215,39 @@ def test_a_warning_is_marked_on_its_rows_and_written_out_once_as_text(book):
     cells = re.findall(r'<th scope="row".*?</th>', page, re.DOTALL)
     assert [re.findall(r">warning (\d)<", cell) for cell in cells] == [["1"], [], ["2", "1"]]
     assert re.findall(r"warning (\d)</span> <bdi>(.*?)<", page) == [("1", "&lt;b&gt;cut&lt;/b&gt;"), ("2", "dropped")]
+
+
+def test_a_warning_that_names_each_model_counts_as_one_and_a_rare_one_outlives_the_cut(book, monkeypatch):
+    monkeypatch.setattr(ranking, "MAX_ROWS", 2)
+    for index in range(5):
+        book.score(f"m{index}", losses(2 + index), warnings=[f"m{index}: no BOS.", *["rare"] * (index == 3)])
+    book.fail("m1", "It is cut short.")
+    page = page_of(book)
+    cells = re.findall(r'<th scope="row" class="model" title.*?</th>', page, re.DOTALL)
+    marks = [re.findall(r">(m\d|warning \d|failure \d)<", cell) for cell in cells]
+    assert marks == [["m0", "warning 2"], ["m1", "failure 1", "warning 2"], ["m3", "warning 2", "warning 3"]]
+    assert re.findall(r'class="remark">.*?<bdi>(.*?)<', page) == [
+        *("m1: It is cut short. Its figures here may be from before.", "m0: no BOS.", "rare"),
+        "It is cut short.",  # beside its run
+    ]
+
+
+def test_every_table_names_its_engine_or_tags_each_row_with_its_own(book):
+    options = {"engine_options": {"kv_cache": "q8_0"}}
+    book.score("plain", losses(2), engine="llama.cpp")
+    book.score("cached", losses(3), engine="llama.cpp", options=options)
+    (board,) = leaderboards.by_setting(scores_of(book))
+    assert board.conditions == "blocks, length 100, llama.cpp"
+    assert [row["tags"] for row in board.rows] == [[], ["kv-cache q8_0"]]
+    book.score("plain", losses(4))
+    (board,) = leaderboards.by_setting(scores_of(book))
+    assert board.conditions == "blocks, length 100" and board.rows[2]["tags"] == ["transformers", "float32"]
+
+
+def test_the_store_of_the_first_release_has_a_report(tmp_path):
+    store = Store(shutil.copytree(Path(__file__).parents[2] / "store/format-1", tmp_path / "store"))
+    write_report(store, tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    with connect(store) as connection:
+        ((low, high),) = connection.execute("SELECT kl_low, kl_high FROM comparisons LIMIT 1").fetchall()
+    assert low < high and labels.interval(low, high, 3) in page
