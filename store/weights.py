@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lossbook.store.artifacts import NamedFiles, Stored
+from lossbook.store.errors import LossbookError
 from lossbook.store.exports import clone, require_room
 from lossbook.store.folder import DamagedError, Store
 from lossbook.store.hashing import hash_file, stamp
@@ -44,7 +45,9 @@ def put_weights(store: Store, path: Path, work: Path) -> Stored:
 
 
 def folder_of(store: Store, files: NamedFiles) -> Path:
-    """Where `lay_out` puts these files."""
+    """Where `lay_out` puts these files. Their names come from a record, which may be from another machine."""
+    if wrong := [name for name, _ in files if Path(name).is_absolute() or ".." in Path(name).parts]:
+        raise LossbookError(f"A record names {wrong[0]}, which is outside its model's folder. Run with --force.")
     return store.root / LAYOUTS / digest_of([(name, one.file) for name, one in files])[:32]
 
 

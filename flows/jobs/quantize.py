@@ -97,7 +97,7 @@ class Order:
             made = self.made(runner)
             if self.target:
                 is_folder = self.target.suffix.lower() != ".gguf"
-                if is_folder == bool(made.model.gguf_file) and not made.record.pending:
+                if is_folder == (len(made.model.stored) == 1) and not made.record.pending:
                     wrote, remedy = ("a GGUF file", "in") if is_folder else ("a folder", "in something other than")
                     raise InputError(f"The tool wrote {wrote}, which is kept. End --out {remedy} .gguf, and run again.")
                 runner.export_model(made.model.stored, self.target, as_folder=is_folder)

@@ -22,7 +22,7 @@ def add_inputs(paths: Paths, project: Project, file: Path) -> None:
     tokenizers = [
         table.options.get("tokenizer") for table in [*sets, *project.scorings, *project.filters, *project.sweeps]
     ]
-    bases = [table.options.get("base") for table in (*models, *project.quantizations.values(), *project.sweeps)]
+    bases = [table.base for group in (models, project.quantizations.values(), project.sweeps) for table in group]
     named = {name for name in (*tokenizers, *bases) if name}
     paths.models.update(named - project.models.keys(), (table.path for table in models))
     specs = {table.recipe for table in sets}.union(*(table.recipes for table in project.sweeps))

@@ -178,7 +178,6 @@ class Quantization:
             ours["settings"] = " ".join(f"{key}={value}" for key, value in settings)
         known: dict[str, Any] = {"name": model.name, "base": base, "calibration": named, "tags": ours | dict(tags)}
         names = [name_entry(tool, tool.name) for tool in (self.tool, self.converter) if tool]
-        names += [name_entry(self.beside, self.base.name)] if self.quantizer != "llama.cpp" or self.converter else []
         return [*names, *registration(runner, self.inputs, model, corrects=True, **known)]
 
 
@@ -197,7 +196,7 @@ def _llama_cpp(
     tool = llama_cpp.find_tool(options.get("tool_dir"), inputs.base)
     scheme = llama_cpp.checked_scheme(tool, scheme)
     settings = {key: value for key, value in checked_options("llama.cpp", given, llama_cpp.OPTIONS).items() if value}
-    types = llama_cpp.checked_types(scheme, options.get("tensor_types") or {}, settings)
+    types = llama_cpp.ordered_types(scheme, options.get("tensor_types") or {}, settings)
     found = {"tool": tool, "scheme": scheme, "options": settings, "tensor_types": types}
     if not base.gguf_file:
         if not options.get("converter"):
@@ -212,6 +211,8 @@ def _llama_cpp(
             f"{base.name} is already quantized ({base.quantization}). Start from the original weights, "
             "or give --tool-option allow-requantize=true."
         )
+    elif idle := [f"--{name}" for name in ("converter", "python") if options.get(name)]:
+        inputs.notes.append(f"{base.name} is a GGUF file already, so {' and '.join(idle)} had no effect.")
     return found | {"calibration_use": llama_cpp.calibration_use(scheme, types, settings)}
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from lossbook.store.errors import InputError, suggestion
-from lossbook.tasks.models.gguf_header import read_header
 from lossbook.tasks.models.placement import ToolRun
 from lossbook.tasks.quantizers.process import failure, run_tool
 from lossbook.tasks.quantizers.tool import CalibrationUse, Pairs, Tool, answer, find_program, package_versions
@@ -31,28 +30,22 @@ TEXT, MATRIX = "calibration.txt", "imatrix.gguf"
 
 
 def find_tool(folder: Any, base: Path) -> Tool:
-    """From a folder, the `bin` or `build/bin` in it, or the PATH. The others are taken from beside `llama-quantize`."""
-    places = [""] if folder is None else [f"{absolute(folder, base) / sub}/" for sub in ("", "bin", "build/bin")]
-    first = next(filter(None, (find_program(place + QUANTIZE, base) for place in places)), None)
-    found = {name: first and find_program(str(first.with_name(name)), base) for name in (QUANTIZE, IMATRIX, TOKENIZE)}
-    if first is None or found[IMATRIX] is None:
-        where = f"in {first.parent if first else folder}" if first or folder else "on the PATH"
+    """From a folder, the `bin` or `build/bin` in it, or else the PATH."""
+    places = [""] if folder is None else [f"{absolute(folder, base) / sub}/" for sub in ("build/bin", "bin", "")]
+    found = ((name, find_program(place + name, base)) for place in places for name in (QUANTIZE, IMATRIX, TOKENIZE))
+    paths = {name: path for name, path in found if path}
+    if missing := [name for name in (QUANTIZE, IMATRIX) if name not in paths]:
         raise InputError(
-            f"{IMATRIX if first else QUANTIZE} is not {where}. "
+            f"{missing[0]} is not {'on the PATH' if folder is None else f'in {folder}'}. "
             "Install llama.cpp (micromamba create -p DIR -c conda-forge llama.cpp), and give --tool-dir DIR."
         )
-    paths, real = {name: path for name, path in found.items() if path}, first.resolve().parent
+    real = paths[QUANTIZE].resolve().parent
     nearby = (path for place in (real, real.parent / "lib") for path in sorted(place.glob("lib*")))
     # The programs are thin, and a build from an archive does not know its own version.
     libraries = [path for path in nearby if re.match(r"lib(llama|ggml).*\.(so|dylib)", path.name)]
     files = [paths[QUANTIZE], paths[IMATRIX], *dict.fromkeys(path.resolve() for path in libraries if path.exists())]
-    said = answer(paths[IMATRIX], ["--version"], about=Tool.of("", {}, files).digest)
-    version = re.search(r"^version: *(.+)", said, re.MULTILINE)
-    if not version:
-        raise InputError(
-            f"{paths[IMATRIX]} --version gives no version. Install llama.cpp again. It said: {said.strip()[-500:]}"
-        )
-    return Tool.of(f"llama.cpp {version[1].strip()}", paths, files)
+    said = answer(paths[IMATRIX], ["--version"], r"^(version): *(.*\S)", about=Tool.of("", {}, files).digest)
+    return Tool.of(f"llama.cpp {said[0][1]}", paths, files)
 
 
 def find_converter(spec: Any, python: Path, base: Path) -> Tool:
@@ -66,18 +59,14 @@ def find_converter(spec: Any, python: Path, base: Path) -> Tool:
 
 
 def checked_scheme(tool: Tool, scheme: str) -> str:
-    usage = answer(Path(tool.paths[QUANTIZE]), ["--help"], about=tool.digest)
-    listed = dict(re.findall(r"^ *\d+ +or +(\w+) *: *(?:alias for (\w+))?", usage, re.MULTILINE))
-    if not listed:
-        raise InputError(
-            f"{tool.paths[QUANTIZE]} --help lists no types. Install llama.cpp again. It said: {usage.strip()[-500:]}"
-        )
+    line = r"^ *\d+ +or +(\w+) *: *(?:alias for (\w+))?"
+    listed = dict(answer(Path(tool.paths[QUANTIZE]), ["--help"], line, about=tool.digest))
     if scheme.upper() not in listed:
         raise InputError(f"{tool.name} has no scheme {scheme}. Choose from: {', '.join(listed)}.")
-    return str(listed[scheme.upper()] or scheme.upper())
+    return listed[scheme.upper()] or scheme.upper()
 
 
-def checked_types(scheme: str, given: Mapping[str, str], options: Mapping[str, Any]) -> Pairs:
+def ordered_types(scheme: str, given: Mapping[str, str], options: Mapping[str, Any]) -> Pairs:
     """In their order, since the first pattern that matches a tensor decides."""
     for pattern in given:
         try:
@@ -157,7 +146,6 @@ def quantize(
     how: ToolRun,
 ) -> tuple[Path, list[str]]:
     """The file, and the warnings about it."""
-    _check_types(model, types, options)
     arguments = [word for pattern, kind in types for word in ("--tensor-type", f"{pattern}={kind}")]
     for name, value in options.items():
         arguments += [f"--{name}"] if value is True else [f"--{name}", value]
@@ -165,20 +153,21 @@ def quantize(
         (work / MATRIX).symlink_to(matrix)
         arguments += ["--imatrix", MATRIX]
     arguments += [str(model), "out.gguf", scheme, *[str(how.threads)] * bool(how.threads)]
-    return work / "out.gguf", list(_warnings(_run(tool, QUANTIZE, arguments, work, how)))
+    log = _run(tool, QUANTIZE, arguments, work, how)
+    return work / "out.gguf", [*_warnings(log), *_unmet(work / "out.gguf", types)]
 
 
-def _check_types(model: Path, types: Pairs, options: Mapping[str, Any]) -> None:
+def check_types(files: Sequence[Path], types: Pairs, options: Mapping[str, Any]) -> None:
     """The tool answers a wrong type with its usage, and a pattern that matches nothing with silence."""
     from gguf import GGMLQuantizationType
 
-    from lossbook.store.hashing import file_digest
+    from lossbook.tasks.engines.gguf_reader import Reader
 
     known = [kind.name for kind in GGMLQuantizationType]
     for kind in [*(kind for _, kind in types), *(value for name, value in options.items() if name.endswith("-type"))]:
         if kind.upper() not in known:
             raise InputError(f"{kind} is not a type of a single tensor. Choose from: {', '.join(known)}.")
-    names = read_header(model, file_digest(model), model.name).tensors if types else []
+    names = [tensor.name for file in files for tensor in Reader(file).tensors] if types else []
     for pattern, _ in types:
         if not any(re.search(pattern, name) for name in names):
             parts = dict.fromkeys(name.split(".")[-2] for name in names if "." in name)
@@ -194,6 +183,16 @@ def _warnings(log: str) -> Iterator[str]:
         yield f"{len(missing)} of its tensors, such as {missing[0]}, were quantized without importance."
 
 
+def _unmet(result: Path, types: Pairs) -> Iterator[str]:
+    """The tool leaves norms and routers as they are, and some builds ignore all patterns with `--pure`."""
+    from lossbook.tasks.engines.gguf_reader import Reader
+
+    tensors = Reader(result).tensors if types else []
+    for pattern, kind in types:
+        if not any(one.tensor_type.name == kind and re.search(pattern, one.name) for one in tensors):
+            yield f"no tensor that matches {pattern} became {kind}."
+
+
 def _matrix(tool: Tool, arguments: list[str], work: Path, how: ToolRun) -> Path:
     _run(tool, IMATRIX, arguments, work, how)
     if not (work / MATRIX).is_file():
@@ -205,5 +204,4 @@ def _run(tool: Tool, program: str, arguments: list[str], work: Path, how: ToolRu
     # These variables stand for flags, which would not be keyed. Those that only choose a device may stay.
     unkeyed = re.compile(r"LLAMA_ARG_(?!DEVICE|N_GPU_LAYERS|MAIN_GPU|SPLIT_MODE|TENSOR_SPLIT).*")
     environment = {key: value for key, value in os.environ.items() if not unkeyed.fullmatch(key)}
-    log = run_tool(program, [tool.paths[program], *arguments], work, how, environment=environment)
-    return log.read_text(errors="replace")
+    return run_tool(program, [tool.paths[program], *arguments], work, how, environment=environment)

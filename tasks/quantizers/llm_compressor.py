@@ -46,9 +46,7 @@ def checked_scheme(tool: Tool, scheme: str) -> tuple[str, CalibrationUse]:
     method, _, preset = scheme.upper().partition("-")
     if method not in OPTIONS:
         raise InputError(f"The scheme {scheme} names no method. Write GPTQ, AWQ or RTN and a preset, as in GPTQ-W4A16.")
-    said = answer(Path(tool.paths["python"]), ["-c", PRESETS], about=tool.digest)
-    if not (presets := dict(re.findall(r"^preset (\S+) (\w+)", said, re.MULTILINE))):
-        raise InputError(f"{tool.name} cannot be imported. Install it again. It said: {said.strip()[-500:]}")
+    presets = dict(answer(Path(tool.paths["python"]), ["-c", PRESETS], r"^preset (\S+) (\w+)", about=tool.digest))
     if (preset := preset or "W4A16") not in presets:
         raise InputError(f"{tool.name} has no preset {preset}. Choose from: {', '.join(presets)}.")
     return f"{method}-{preset}", "ignored" if method == "RTN" and presets[preset] == "False" else "needed"
@@ -58,7 +56,7 @@ def quantize(tool: Tool, job: Mapping[str, Any], work: Path, how: ToolRun) -> tu
     """The folder, and the warnings about it. `job` is what the script reads."""
     shutil.copyfile(SCRIPT, work / SCRIPT.name)  # where it is, its neighbours would shadow that environment's packages
     (work / "job.json").write_text(json.dumps(job))
-    log = run_tool("llm-compressor", [tool.paths["python"], SCRIPT.name], work, how).read_text(errors="replace")
+    log = run_tool("llm-compressor", [tool.paths["python"], SCRIPT.name], work, how)
     base = work / job["base"]
     for name in (file.relative_to(base).as_posix() for file in base.rglob("*")):
         # The base's own files, since another version of transformers would save them in its own way.

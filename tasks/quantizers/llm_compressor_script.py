@@ -39,6 +39,8 @@ def recipe_of(model: Any, scheme: str, options: dict[str, Any]) -> list[Any]:
 
 def main(job: dict[str, Any]) -> None:
     torch.manual_seed(0)
+    if not torch.accelerator.is_available():  # AWQ in 0.15 pins memory, which fails without a GPU
+        torch.Tensor.pin_memory = lambda self, *_: self  # type: ignore[method-assign]
     options, leave = {key.replace("-", "_"): value for key, value in job["options"].items()}, job["trust_remote_code"]
     found: Any = AutoModelForCausalLM.from_pretrained(
         job["base"], dtype=options.pop("dtype", "auto"), trust_remote_code=leave, output_loading_info=True

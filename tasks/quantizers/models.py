@@ -8,6 +8,7 @@ from typing import Any
 
 from lossbook.store.artifacts import Artifact, Outside, Stored
 from lossbook.store.errors import InputError
+from lossbook.store.exports import LISTING
 from lossbook.store.folder import Store
 from lossbook.store.hashing import noting_files
 from lossbook.store.keys import digest_of, plain
@@ -74,8 +75,9 @@ def put_model(
         raise failure(f"{tool} wrote no model that lossbook can read: {str(error).rstrip('.')}", work) from None
     if model.accounted is None and (checkpoint := loaded.checkpoint_of(model)):  # it takes the files, which may go
         model = replace(model, accounted=passes_check(checkpoint, model.digest, model.libraries))
-    found = [path_of(model)] if model.gguf_file else sorted(one for one in path.rglob("*") if one.is_file())
-    files = {one.relative_to(model.folder).as_posix(): put_weights(store, one, work) for one in found}
+    everything = model.folder.rglob("*.gguf" if model.gguf_file else "*")
+    found = sorted({path_of(model), *everything} - {model.folder / LISTING})
+    files = {one.relative_to(model.folder).as_posix(): put_weights(store, one, work) for one in found if one.is_file()}
     with store.temporary(".json") as listing:
         listing.write_text(json.dumps({name: one.file for name, one in files.items()}))
         manifest = store.put(listing, "model", digest=model.digest)

@@ -37,7 +37,8 @@ def run_tool(
     *,
     cwd: Path | None = None,
     environment: Mapping[str, str] | None = None,
-) -> Path:
+    check: bool = True,
+) -> str:
     """Return its log, which is in the folder `work`. Unless `cwd` is given, it runs there too."""
     variables = dict(os.environ if environment is None else environment)
     if how.threads:
@@ -53,16 +54,17 @@ def run_tool(
             start_new_session=True,
         )
     try:
-        with keeper:  # leaving closes its input, and waits
-            _wait(keeper, name, work, how)
+        _wait(keeper, name, work, how)
     finally:
-        with contextlib.suppress(ProcessLookupError, PermissionError):  # in case it was the keeper that was killed
-            os.killpg(keeper.pid, signal.SIGKILL)
-    if status := keeper.returncode:
+        keeper.communicate()  # closes its input, and waits
+        if keeper.returncode < 0:  # then it may not have ended the others
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(keeper.pid, signal.SIGKILL)
+    if check and (status := keeper.returncode):
         killer = SIGNALS.get(128 - status if status < 0 else status)
         what = f"was killed by {killer}" if killer else f"failed with status {status}"
-        raise failure(f"{name} {what}{', as when memory runs out' * (killer == 'SIGKILL')}", work)
-    return work / LOG
+        raise failure(f"{name} {what}{', as when memory runs out' * (killer == 'SIGKILL')}. Nothing was kept", work)
+    return (work / LOG).read_text(errors="replace")
 
 
 def failure(what: str, work: Path) -> ToolError:
@@ -72,9 +74,7 @@ def failure(what: str, work: Path) -> ToolError:
     if shutil.disk_usage(work).free < FULL_BYTES or "No space left on device" in text:
         what += ". The disk is full: free some space (see `lossbook gc --weights`)"
     lines = [f"\n    {line.rstrip()}" for line in text.splitlines() if line.strip()][-TAIL_LINES:]
-    return ToolError(
-        f"{what}. Nothing of it was kept. {'Its log ends:' if lines else 'It printed nothing.'}" + "".join(lines)
-    )
+    return ToolError(f"{what}. {'Its log ends:' if lines else 'It printed nothing.'}" + "".join(lines))
 
 
 def _wait(keeper: "subprocess.Popen[bytes]", name: str, work: Path, how: ToolRun) -> None:

@@ -1,9 +1,10 @@
 """What the quantizers share: a tool's identity, and what a scheme asks of it."""
 
 import os
+import re
 import shutil
-import subprocess
 import sys
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,18 +15,20 @@ from lossbook.store.errors import InputError, suggestion
 from lossbook.store.hashing import file_digest, noting_files, stamp
 from lossbook.store.keys import digest_of
 from lossbook.store.memo import recall, remember
+from lossbook.tasks.models.placement import ToolRun
+from lossbook.tasks.quantizers.process import failure, run_tool
 from lossbook.tasks.sources.paths import absolute
 
 CalibrationUse = Literal["needed", "optional", "ignored"]
 Pairs = tuple[tuple[str, str], ...]
-ASK_SECONDS = 600  # importing torch from a cold network disk
-# Its first line says where packages are: one that is installed there changes the folder's stat fields.
-VERSIONS = """
+FOLDER = "folder"
+VERSIONS = f"""
 import importlib.metadata as m, sys
-print(*sys.path[1:], sep="\\t")
+for path in sys.path[1:]:
+    print("lossbook {FOLDER}", path)
 for name in sys.argv[1:]:
     for found in list(m.distributions(name=name))[:1]:
-        print(name, found.version)
+        print("lossbook", name, found.version)
 """
 
 
@@ -63,27 +66,26 @@ def find_python(spec: Any, base: Path) -> Path:
 
 def package_versions(python: Path, names: Sequence[str]) -> dict[str, str]:
     """Of those that its environment has."""
-    lines = answer(python, ["-c", VERSIONS, *names], about=os.environ.get("PYTHONPATH"), lists_folders=True)
-    return dict(line.split(" ", 1) for line in lines.splitlines()[1:] if line.partition(" ")[0] in names)
+    found = answer(python, ["-c", VERSIONS, *names], r"^lossbook (\S+) (.+)", about=os.environ.get("PYTHONPATH"))
+    return {name: version for name, version in found if name != FOLDER}
 
 
-def answer(program: Path, arguments: Sequence[str], *, about: object, lists_folders: bool = False) -> str:
-    """What a program prints, whatever its status. It is remembered while the program and `about` stay the same."""
-    subject = ["tool's answer", str(program), stamp(program), arguments, about]
-    if (known := recall(subject)) and known["stamps"] == _stamps(known["stamps"]):
-        return str(known["text"])
-    try:
-        done = subprocess.run(
-            [program, *arguments], stdin=subprocess.DEVNULL, capture_output=True, timeout=ASK_SECONDS, cwd="/"
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise InputError(f"{program} cannot be run ({error}). Install it again.") from None
-    text = (done.stdout + b"\n" + done.stderr).decode(errors="replace")
-    with program.open("rb") as file:
-        is_wrapper = file.read(2) == b"#!"  # what it starts can change without it
-    if (done.stdout or not done.returncode) and not is_wrapper:
-        remember(subject, {"text": text, "stamps": _stamps(text.partition("\n")[0].split("\t") * lists_folders)})
-    return text
+def answer(program: Path, arguments: Sequence[str], pattern: str, *, about: object) -> list[tuple[str, str]]:
+    """The two groups of each match in what a program prints, whatever its status.
+
+    They are remembered while the program and `about` stay the same, and nothing is installed in a FOLDER among them.
+    """
+    subject = ["tool's answer", str(program), stamp(program), arguments, pattern, about]
+    if not (known := recall(subject)) or known["stamps"] != _stamps(known["stamps"]):
+        with tempfile.TemporaryDirectory(prefix="lossbook-") as work:
+            said = run_tool(program.name, [program, *arguments], Path(work), ToolRun(quiet=True), check=False)
+            if not (found := re.findall(pattern, said, re.MULTILINE)):
+                raise InputError(str(failure(f"{program} does not work as it should. Install it again", Path(work))))
+        known = {"found": found, "stamps": _stamps(path for name, path in found if name == FOLDER)}
+        with program.open("rb") as file:
+            if file.read(2) != b"#!":  # what a wrapper starts can change without it
+                remember(subject, known)
+    return [(first, second) for first, second in known["found"]]
 
 
 def _stamps(folders: Iterable[str]) -> dict[str, str | None]:

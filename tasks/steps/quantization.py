@@ -68,6 +68,8 @@ def quantize_gguf(
     how: ToolRun,
 ) -> Output:
     require_room(store.root, least_bytes(base, scheme), f"{base.name} as {scheme}")
+    parts = [file.path for file in base.hashed if file.path.suffix.lower() == ".gguf"]  # it may be split
+    llama_cpp.check_types(list(dict.fromkeys([path_of(base), *parts])), tensor_types, options)
     with work_folder(store) as work:
         matrix = store.path(importance) if importance else None
         path, warnings = llama_cpp.quantize(tool, path_of(base), scheme, matrix, tensor_types, options, work, how)

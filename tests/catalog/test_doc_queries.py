@@ -38,7 +38,7 @@ RESULTS = [  # all but the last two models' are comparisons with SMOL
 def queries():
     """By page and heading."""
     found = defaultdict(list)
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")):
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for section in re.split(r"^#+ ", page.read_text(), flags=re.MULTILINE):
             for groups in re.findall(
                 r'```sql\n(.*?)```|(?:lossbook sql |execute\()"((?:SELECT|FROM).*?)"', section, re.S
@@ -209,7 +209,9 @@ def comparisons(ask):
     rows, size = ask("docs/sql.md", "Quality against size"), Path(W4, "model.safetensors").stat().st_size
     assert sorted(row.kl_mean for row in rows) == kl and len({row.setting for row in rows}) == 4
     assert {(row.reference, row.model, row.size_bytes) for row in rows} == {(SMOL, W4, size)}
-    rows = ask("examples/rank_recipes/README.md", "")
+    rows = ask("docs/quantize.md", "From a base model")
+    assert sorted(row.kl_mean for row in rows) == kl and {(row.model, row.size_bytes) for row in rows} == {(W4, size)}
+    rows = ask("docs/compare.md", "Lineage across")
     assert sorted(row.kl_mean for row in rows) == kl and {row.recipe for row in rows} == {"apart.toml"}
 
 

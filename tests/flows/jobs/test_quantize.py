@@ -12,6 +12,7 @@ from lossbook.store.folder import Store
 from lossbook.store.weights import WEIGHTS
 
 pytestmark = pytest.mark.usefixtures("without_prefect")
+in_ci = pytest.mark.usefixtures("tools")  # too long for `make test`
 
 # It cuts each weight to bfloat16, and lets the set change the last one.
 TOOL = """import shutil, sys
@@ -110,6 +111,7 @@ def test_editing_the_output_cannot_damage_the_store_and_others_files_are_kept(qu
     assert calls() == 1
 
 
+@in_ci
 def test_a_set_is_found_by_recipe_name_file_and_export_and_from_another_store(quantize, cli):
     words = "tool.py {base} {out} {calibration}"
     assert "needs a calibration set" in quantize(words=words, how=cli.refuses)
@@ -125,6 +127,7 @@ def test_a_set_is_found_by_recipe_name_file_and_export_and_from_another_store(qu
     assert "was not used" in quantize("--calibration", "s")["results"][0]["warnings"][0]
 
 
+@in_ci
 def test_a_set_that_the_base_cannot_read_is_refused(quantize, cli):
     import tiny
 
@@ -140,7 +143,7 @@ def test_a_set_that_the_base_cannot_read_is_refused(quantize, cli):
 @pytest.mark.parametrize(
     ("script", "said"),
     [
-        ("os.mkdir(out); print(*range(99), sep='\\n'); sys.exit('no luck')", "status 1. Nothing of it was kept"),
+        ("os.mkdir(out); print(*range(99), sep='\\n'); sys.exit('no luck')", "status 1. Nothing was kept"),
         ("os.mkdir(out); print('98\\nno luck', flush=True); os.kill(os.getpid(), 9)", "killed by SIGKILL"),
         ("print('98\\nno luck')", "wrote no model"),
         ("open(out, 'w').write('GGUF but not quite'); print('98\\nno luck')", "not a GGUF file"),
@@ -227,8 +230,29 @@ def test_a_project_quantizes_only_with_the_flag_and_scores_outlive_the_weights(q
     cli("verify")
 
 
+@in_ci
 def test_a_projects_limit_holds_for_its_quantization_and_a_failed_tool_runs_once(quantize, cli):
     write_project(limit="2\nmax_kl = 0.0")
     assert "limit exceeded: q against alpha" in cli("run", "--allow-commands", status=3).err
     Path("tool.py").write_text("open('calls', 'a').write('x'); raise SystemExit('no luck')")
     assert cli("run", "--allow-commands", status=1).err.count("no luck") == 1 and calls() == 2
+
+
+def test_a_copy_shares_its_blocks_where_the_file_system_can(tmp_path, monkeypatch):
+    from lossbook.store.exports import FICLONE, clone
+
+    asked = []
+    monkeypatch.setattr(sys, "platform", "linux")
+    monkeypatch.setattr("fcntl.ioctl", lambda copy, request, source: asked.append(request))
+    monkeypatch.delattr("shutil.copyfile")
+    (tmp_path / "weights").write_bytes(b"1")
+    clone(tmp_path / "weights", tmp_path / "copy")
+    assert asked == [FICLONE]
+
+
+def test_a_record_cannot_name_a_file_outside_its_models_folder(tmp_path):
+    from lossbook.store.weights import folder_of
+
+    for name in ("../x", "/x"):
+        with pytest.raises(lossbook.LossbookError, match="outside"):
+            folder_of(Store(tmp_path), ((name, None),))

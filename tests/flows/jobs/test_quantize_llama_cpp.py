@@ -3,7 +3,9 @@
 import shutil
 import subprocess
 from collections import Counter
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
@@ -108,6 +110,29 @@ def test_tensor_types_pass_through_and_fallbacks_are_told_of_on_a_hit_too(quanti
     assert (
         cli.sql("SELECT warnings FROM models WHERE model = 'q.gguf'")[0]["warnings"] == first["results"][0]["warnings"]
     )
+
+
+def test_a_split_base_is_read_whole_and_a_type_that_had_no_effect_is_told_of(quantize, programs):
+    split = [programs / "llama-gguf-split", "--split-max-tensors", "12", "base.gguf", "part"]
+    subprocess.run(split, check=True, capture_output=True)
+    types = ["--tensor-type", r"blk\.1\.ffn_down=Q8_0", "--tensor-type", "norm=Q8_0"]
+    said = warnings(quantize("Q4_0", *types, "--calibration", "mix.toml", base="part-00001-of-00002.gguf"))
+    assert "no tensor that matches norm became Q8_0" in said and "ffn_down" not in said
+    assert tensors("q.gguf").keys() == tensors("base.gguf").keys()
+
+
+def test_another_build_is_a_miss_and_too_little_disk_starts_no_tool(quantize, programs, cli, monkeypatch):
+    quantize("Q4_0")
+    (folder := Path("newer")).mkdir()
+    (folder / "llama-imatrix").write_text("#!/bin/sh\necho version: 9999")
+    (folder / "llama-imatrix").chmod(0o755)
+    (folder / "llama-quantize").symlink_to(programs / "llama-quantize")
+    newer = quantize("Q4_0", "--tool-dir", folder)
+    assert newer["steps"]["computed"] == 1 and newer["results"][0]["tags"]["tool_version"] == "llama.cpp 9999"
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    for out in ("q.gguf", "new.gguf"):
+        assert "too little disk" in quantize("Q5_0", out=out, how=partial(cli, status=1)).err
+    assert steps()["quantize_gguf"] == 2
 
 
 def test_random_ids_and_an_unused_set_are_told_of(quantize):

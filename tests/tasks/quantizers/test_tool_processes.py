@@ -1,0 +1,120 @@
+"""However a tool or lossbook ends, nothing goes on running."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from lossbook.store import progress
+from lossbook.tasks.models.placement import ToolRun
+from lossbook.tasks.quantizers import command
+from lossbook.tasks.quantizers.process import ToolError, run_tool
+from lossbook.tasks.quantizers.tool import package_versions
+
+from processes import started, wait_for
+
+# A child, and a grandchild that has left the session and lost its parent. All three ignore SIGTERM.
+FAMILY = """import os, signal, sys, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+def stay(name):
+    open(f"../{name}.new", "w").write(str(os.getpid()))
+    os.rename(f"../{name}.new", f"../{name}.pid")
+if not os.fork():
+    stay("child"); time.sleep(100)
+if not os.fork():
+    os.setsid()
+    if not os.fork():
+        stay("daemon"); time.sleep(100)
+    os._exit(0)
+while not (os.path.exists("../child.pid") and os.path.exists("../daemon.pid")):
+    time.sleep(0.01)
+stay("tool")
+sys.exit(int(sys.argv[1])) if sys.argv[1:] else time.sleep(100)
+"""
+TOOL = [sys.executable, "-S", "-c", FAMILY]
+CALLER = """import sys
+from pathlib import Path
+from lossbook.tasks.models.placement import ToolRun
+from lossbook.tasks.quantizers.process import run_tool
+run_tool("tool", sys.argv[2:], Path(sys.argv[1]), ToolRun())
+"""
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a process can leave its group unseen")
+
+
+@pytest.fixture
+def work(tmp_path):
+    (tmp_path / "work").mkdir()
+    return tmp_path / "work"
+
+
+def survivors(work):
+    ids = [int(file.read_text()) for file in work.parent.glob("*.pid")]
+    assert len(ids) == 3
+    return [one for one in ids if psutil.pid_exists(one)]
+
+
+@linux
+def test_a_tool_that_ends_takes_its_descendants_with_it(work):
+    with pytest.raises(ToolError, match="status 3"):
+        run_tool("tool", [*TOOL, "3"], work, ToolRun())
+    assert survivors(work) == []
+
+
+@linux
+def test_a_run_that_is_stopped_ends_the_tool(work):
+    def stop(_):
+        wait_for((work.parent / "tool.pid").exists)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), progress.watched_by(stop):
+        run_tool("tool", TOOL, work, ToolRun())
+    assert survivors(work) == []
+
+
+@linux
+def test_killing_lossbook_ends_the_tool_and_clears_its_folder(work):
+    with started([sys.executable, "-c", CALLER, work, *TOOL]) as caller:
+        wait_for((work.parent / "tool.pid").exists)
+        os.kill(caller.pid, signal.SIGKILL)
+        wait_for(lambda: not survivors(work) and not work.exists(), 30)
+
+
+def test_arguments_reach_a_command_as_text():
+    values = {"out": "a {base} $(x); b", "base": "B"}
+    words = ["--to={out}", '{"bits": {"n": 4}}', "${HOME}", "{{out}}"]
+    assert [command.filled(word, values) for word in words] == ["--to=a {base} $(x); b", *words[1:3], "{out}"]
+
+
+def test_a_file_after_an_equals_sign_is_keyed_by_its_bytes(tmp_path):
+    def digest():
+        return command.find_tool([sys.executable, "--config=c.yaml", "{out}"], {}, tmp_path).digest
+
+    found = []
+    for text in ("4", "8", "4"):
+        (tmp_path / "c.yaml").write_text(text)
+        found.append(digest())
+    assert found[0] == found[2] != found[1]
+
+
+def test_an_environments_versions_are_remembered_until_a_package_changes(tmp_path, monkeypatch):
+    def install(version):
+        (folder := tmp_path / f"some_tool-{version}.dist-info").mkdir()
+        (folder / "METADATA").write_text(f"Name: some-tool\nVersion: {version}\n")
+        return folder
+
+    def versions():
+        return package_versions(Path(sys.executable), ["some-tool", "absent"])
+
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    old = install("1.0")
+    assert versions() == {"some-tool": "1.0"}
+    with monkeypatch.context() as patch:
+        patch.delattr("subprocess.Popen")
+        assert versions() == {"some-tool": "1.0"}
+    old.rename(old.with_suffix(".gone"))
+    install("2.0")
+    assert versions() == {"some-tool": "2.0"}
