@@ -87,4 +87,5 @@ def engine(row: Row) -> tuple[str, ...]:
 
 
 def flags(options: dict[str, Any]) -> list[str]:
-    return [name.replace("_", "-") + ("" if value is True else f" {value}") for name, value in options.items()]
+    texts = {name: " ".join(map(str, value)) if isinstance(value, list) else value for name, value in options.items()}
+    return [name.replace("_", "-") + ("" if value is True else f" {value}") for name, value in texts.items()]

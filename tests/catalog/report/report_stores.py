@@ -198,6 +198,7 @@ def busy(folder):
         kl = scale * rng.lognormal(size=8 * WINDOW)
         how = {"size": int(bits * 10**9), "engine": "llama.cpp" if index < 20 else "transformers"}
         book.compare(f"{LONG}-F16.gguf", losses(2), f"{LONG}-{scheme}.gguf", losses(2) + kl, kl, **how)
+    book._save([], status="failed", errors=[f"Source {n} is empty.\nGive another." for n in range(9)])
     book.fail(f"{LONG}-IQ2_M.gguf", "The file is cut short. Download it again.")
     recipes = {"recipes/general.toml": ("best", [0.101, 0.103, 0.1]), MARKUP: ("worse", [0.12, 0.126, 0.118])}
     book.sweep(LONG, "Q3_K_M", recipes | {"none": ("worse", [0.15])}, engine="llama.cpp")
