@@ -24,10 +24,15 @@ from lossbook.tasks.sources.options import Reading, Tally
 LABEL = "the data in memory"
 FILE_NAME = re.compile(r"[^\n]{1,1024}\.\w{1,9}")
 SOURCE_NAME = re.compile(r"hf:\S+|wikitext2|pileval|[^\s:]+\.(txt|raw|jsonl?|[ct]sv|parquet|arrow|bin|npy|gz|zst)")
+COLUMNS = {"numpy.ndarray", "polars.Series", "pyarrow.Array", "pyarrow.ChunkedArray"}
+COLUMNS |= {"pandas.Series", "pandas.Index", "pandas.ExtensionArray"}
 REMEDIES = {
     "DatasetDict": 'Give one split, as in data["test"].',
     "IterableDataset": "Give some of its rows, as in list(data.take(1000)).",
     "LazyFrame": "Give data.collect().",
+    "RecordBatchReader": "Give data.read_all().",
+    "dict": "If it holds columns, give pandas.DataFrame(data).",
+    "generator": "Give list(data).",
 }
 
 
@@ -64,12 +69,13 @@ def _tables(data: Any) -> Iterator[pa.Table]:
             raise InputError("The Dataset has a transform, which its stored rows lack. Apply it with .map().")
         yield from data.with_format("arrow").iter(BATCH_ROWS)  # in the order of any `select` or `shuffle`
     elif "pandas.DataFrame" in kinds:
-        index = [name for name in data.index.names if name is not None and name not in data.columns]
-        columns = list((data.reset_index(index) if index else data).items())
+        index = data.index.set_names([None] * data.index.nlevels)  # a level may be called 1, or as another is
+        levels = [(name, index.get_level_values(at)) for at, name in enumerate(data.index.names)]
+        columns = [*((name, one) for name, one in levels if name is not None and name not in data), *data.items()]
         yield pa.table([_column(values) for _, values in columns], names=[str(name) for name, _ in columns])
     elif kinds & {"polars.DataFrame", "pyarrow.Table", "pyarrow.RecordBatch"}:
         yield pa.table(data.to_arrow() if "polars.DataFrame" in kinds else data)
-    elif kinds & {"pandas.Series", "polars.Series", "numpy.ndarray", "pyarrow.Array", "pyarrow.ChunkedArray"}:
+    elif kinds & COLUMNS:
         yield _from_list(data.to_pylist() if hasattr(data, "to_pylist") else list(data))
     elif isinstance(data, Sequence) and not isinstance(data, bytes):
         yield _from_list(list(data))
@@ -85,8 +91,8 @@ def _from_list(items: list[Any]) -> pa.Table:
     paths = [one for one in items if isinstance(one, os.PathLike) or (isinstance(one, str) and _is_file(one))]
     if paths or (items and all(isinstance(one, str) and _names_a_source(one) for one in items)):
         raise InputError(
-            f"The strings of a list are the texts to score, and {str((paths or items)[0])!r} names a source. Give one "
-            'path, folder or glob; or, if it is text, give rows such as {"text": ...}.'
+            f"The strings of a list are the texts to score, and {str((paths or items)[0])[:200]!r} names a source. "
+            'Give one path, folder or glob; or, if it is text, give rows such as {"text": ...}.'
         )
     for number, item in enumerate(items, 1):
         if not isinstance(item, str) and not _is_missing(item):
@@ -110,16 +116,22 @@ def _is_missing(value: Any) -> bool:
 
 
 def _column(values: Any) -> Any:
-    """Dicts and mixed values go as JSON. Arrow would give all dicts the same keys, and turn a 1 beside 1.5 into 1.0."""
+    """What Arrow would change goes as JSON: it gives all dicts the same keys, makes 1.0 of a 1 or a True beside 1.5,
+    and of a pandas period its number.
+    """
     try:
         column = pa.array(values, from_pandas=True)
-        if "struct<" not in str(column.type):
+        is_mixed = pa.types.is_floating(column.type) and any(isinstance(one, int) for one in values)
+        if not (is_mixed or re.search("struct<|extension<pandas", str(column.type))):
             return column
     except UnicodeEncodeError as error:
         raise InputError(f"A text in the data is not Unicode: {error}. Decode it again from its bytes.") from None
     except (pa.ArrowException, OverflowError, TypeError):
         pass
-    return pa.array([None if _is_missing(one) else json.dumps(one, default=_plain) for one in values], pa.json_())
+    try:
+        return pa.array([None if _is_missing(one) else json.dumps(one, default=_plain) for one in values], pa.json_())
+    except (TypeError, ValueError) as error:
+        raise InputError(f"A cell of the data is not plain data ({error}). Convert or drop its column.") from None
 
 
 def _plain(value: Any) -> Any:

@@ -37,7 +37,8 @@ def test_the_same_rows_are_one_source_in_every_form():
     assert seen(shuffled := backwards.shuffle(seed=0))[2] == list(shuffled)
     texts = [row["text"] for row in ROWS]
     columns = [tuple(texts), frame["text"], frame[["text"]], table["text"], np.array(texts), pl.Series(texts)]
-    assert [seen(form) for form in [*columns, forms[-1].with_format(None)["text"]]] == [seen(texts)] * 7
+    columns += [frame["text"].unique(), pd.Index(texts), forms[-1].with_format(None)["text"]]
+    assert [seen(form) for form in columns] == [seen(texts)] * 9
     frame.loc[1, "domain"] = "c"
     assert {*seen(frame)[:2]}.isdisjoint(expected[:2])
 
@@ -45,6 +46,10 @@ def test_the_same_rows_are_one_source_in_every_form():
 def test_cells_that_arrow_would_change_stay_as_they_are():
     rows = [{"call": {"x": 1, "y": "a"}, "mixed": 1}, {"call": {"z": [2], "x": 1.5}, "mixed": "one"}]
     assert json.dumps(seen(pd.DataFrame(rows))[2]) == json.dumps(seen(rows)[2]) == json.dumps(rows)
+    numbers = [{"n": 1.5}, {"n": 1}, {"n": True}]
+    assert json.dumps(seen(numbers)[2]) == json.dumps(numbers)
+    frame = pd.DataFrame({"month": pd.period_range("2020-01", periods=1, freq="M"), "bin": pd.cut([1], [0, 5])})
+    assert seen(frame)[2] == [{"month": "2020-01", "bin": "(0, 5]"}]
 
 
 def test_what_is_not_text_is_refused_with_the_remedy(project):
@@ -61,6 +66,8 @@ def test_what_is_not_text_is_refused_with_the_remedy(project):
         (dataset.with_transform(lambda rows: rows), "has a transform"),
         (datasets.DatasetDict(test=dataset), "Give one split"),
         (pl.DataFrame(ROWS).lazy(), "collect"),
+        (pd.DataFrame(index=pd.MultiIndex.from_tuples([(1, 2)], names=["a", "a"])), "two columns with one name"),
+        ([{"text": "a cat", "counts": {(1, 2): 3}}], "not plain data"),
         ({"a cat"}, "A set cannot be used as data"),
     ]:
         with pytest.raises(lossbook.InputError, match=message):
