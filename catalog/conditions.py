@@ -1,6 +1,8 @@
 """A user's SQL condition on a source's rows and their figures."""
 
+import itertools
 import json
+import re
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -20,7 +22,8 @@ LOAD = """
     )
 """
 NUMBER, META = "_lossbook_row", "_lossbook_meta"
-NUMERIC = {"HUGEINT": r"(-?(0|[1-9]\d*))?", "DOUBLE": r"(-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?)?"}  # 007 is text
+WHOLE = r"(0|[1-9]\d*)"  # 007 is text
+NUMERIC = {"HUGEINT": rf"(-?{WHOLE})?", "DOUBLE": rf"(-?({WHOLE}(\.\d*)?|\.\d+)([eE][-+]?\d+)?)?"}
 
 
 def check_condition(condition: str) -> None:
@@ -40,20 +43,21 @@ def rows_where(
     import pyarrow as pa
 
     names: dict[str, bool] = {}  # only the columns that it may name are loaded, which spares most of the text
+    with_meta = _mentions(condition, "meta")
     with tempfile.TemporaryDirectory(prefix="lossbook-") as folder:
         file, longest = Path(folder, "rows.jsonl"), 1 << 24
         with file.open("w") as lines:
             for number, row in enumerate(rows):
-                names |= {name: name.lower() in condition.lower() for name in row.keys() - names.keys()}
-                used = {name: value for name, value in row.items() if name and names[name]}
-                used |= {META: json.dumps(row)} if "meta" in condition.lower() else {}
+                names |= {name: _mentions(condition, name) for name in row.keys() - names.keys()}
+                used = {name: value for name, value in row.items() if names[name]}
+                used |= {META: json.dumps(row)} if with_meta else {}
                 longest = max(longest, lines.write(json.dumps(used | {NUMBER: number}) + "\n"))
+        _refuse_alike(sorted(name for name in names if names[name]))
         with duckdb.connect(config=OFFLINE | {"temp_directory": folder}) as connection:
             try:
                 connection.execute(LOAD, [str(file), longest])
-                if not is_typed:
-                    _find_numbers(connection)
-                if "meta" in condition.lower() and "meta" not in map(str.lower, names):  # as in `document_nll`
+                _retype(connection, is_typed=is_typed)
+                if with_meta and "meta" not in map(str.lower, names):  # as in `document_nll`
                     connection.execute(f"ALTER TABLE source_row RENAME {META} TO meta")
                 table = pa.table({name: pa.array(values, from_pandas=True) for name, values in figures.items()})
                 connection.from_arrow(table).create("figures")
@@ -70,10 +74,25 @@ def rows_where(
                 ) from None
 
 
-def _find_numbers(connection: duckdb.DuckDBPyConnection) -> None:
+def _mentions(condition: str, name: str) -> bool:
+    """As a word, which is not a whole string such as the 'lang' of `meta ->> 'lang'`."""
+    word = re.escape(name.replace('"', '""'))
+    return bool(name and re.search(rf"(?<!\w)(?!(?<='){word}'){word}(?!\w)", condition, re.IGNORECASE))
+
+
+def _refuse_alike(names: list[str]) -> None:
+    """SQL ignores case, and would take whichever came first."""
+    for name, other in itertools.combinations(names, 2):
+        if name.lower() == other.lower():
+            raise InputError(f"--where cannot tell the columns {name} and {other} apart. Write (meta ->> '{other}').")
+
+
+def _retype(connection: duckdb.DuckDBPyConnection, *, is_typed: bool) -> None:
     for name, kind, *_ in connection.execute("DESCRIBE source_row").fetchall():
         column = '"' + name.replace('"', '""') + '"'
-        for numeric, pattern in NUMERIC.items() if kind == "VARCHAR" else ():
+        if kind == "JSON":  # its values are of several types; as text they can be compared with a string
+            connection.execute(f"ALTER TABLE source_row ALTER {column} TYPE VARCHAR USING {column} ->> '$'")
+        for numeric, pattern in NUMERIC.items() if kind == "VARCHAR" and not is_typed else ():
             query = f"SELECT bool_and(regexp_full_match({column}, ?)) FROM source_row"
             if connection.execute(query, [pattern]).fetchall()[0][0]:
                 connection.execute(f"ALTER TABLE source_row ALTER {column} TYPE {numeric} USING nullif({column}, '')")

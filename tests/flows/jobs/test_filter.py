@@ -116,3 +116,15 @@ def test_a_condition_sees_columns_and_figures_and_nothing_else(tmp_path):
     ]:
         with pytest.raises(lossbook.InputError, match=message):
             where(condition)
+
+
+def test_a_condition_takes_mixed_values_as_text_and_never_one_column_for_another():
+    rows = [{"Lang": "en", "id": 1, "share": ".7"}, {"lang": "de", "id": "a", "share": "0.5"}, {"lang": "en"}]
+
+    def where(condition):
+        return rows_where(condition, rows, {"document": np.arange(3)}, is_typed=False)
+
+    assert where("id = '1'") == where("share > 0.6") == [0] and where("id = 'a'") == [1]
+    assert where("(meta ->> 'lang') = 'en'") == [2]
+    with pytest.raises(lossbook.InputError, match="cannot tell the columns Lang and lang apart"):
+        where("lang = 'en'")
