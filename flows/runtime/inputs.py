@@ -16,7 +16,7 @@ from lossbook.store.keys import digest_of
 from lossbook.store.runs import Entry
 from lossbook.tasks.models.locate import ModelFiles, TokenizerFiles, locate_model, locate_tokenizer
 from lossbook.tasks.sources.locate import Source, locate_source
-from lossbook.tasks.sources.paths import absolute
+from lossbook.tasks.sources.paths import absolute, escaped
 from lossbook.tasks.sources.splits import Purpose
 
 T = TypeVar("T", ModelFiles, TokenizerFiles, Source)
@@ -79,13 +79,12 @@ class Inputs:
     def name_of(self, path: Path) -> str:
         """A path within the project, so that a name does not depend on the folder that a command is typed in."""
         root = next((root for root in (self._project, self.base) if path.is_relative_to(root) and path != root), None)
-        return (path.relative_to(root) if root else path).as_posix().encode(errors="replace").decode()
+        return escaped(path.relative_to(root) if root else path)
 
     def origin_of(self, path: Path) -> str:
         """Links below the base are kept, so that `checkpoints/latest` is one place whatever it points to."""
         base = absolute(".", self.base)
-        place = self.base.resolve() / path.relative_to(base) if path.is_relative_to(base) else path
-        return place.as_posix().encode(errors="replace").decode()
+        return escaped(self.base.resolve() / path.relative_to(base) if path.is_relative_to(base) else path)
 
     def _placed(self, found: T) -> T:
         path = self.path(found.name)

@@ -10,7 +10,11 @@ def absolute(spec: str, base: Path) -> Path:
 
 
 def shown(path: Path, base: Path) -> str:
-    """Relative to `base` when inside it. Bytes of a name that are not UTF-8 are escaped, so that it can be stored."""
+    """Relative to `base` when inside it."""
     base = absolute(".", base)
-    name = path.relative_to(base).as_posix() if path.is_relative_to(base) and path != base else path.as_posix()
-    return os.fsencode(name).decode(errors="backslashreplace")
+    return escaped(path.relative_to(base) if path.is_relative_to(base) and path != base else path)
+
+
+def escaped(path: Path) -> str:
+    """Bytes that are not UTF-8 are spelled out, so that it can be stored and still differs from other paths."""
+    return os.fsencode(path.as_posix()).decode(errors="backslashreplace")
