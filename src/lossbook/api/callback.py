@@ -62,7 +62,11 @@ class LossbookCallback(TrainerCallback):
             self._figures(args, state, control, parts)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
-        parts["metrics"].update(self._figures(args, state, control, parts))
+        metrics = parts["metrics"]
+        # Ours go first: a notebook's progress table takes the last name that ends in _loss for the Trainer's own.
+        merged = self._figures(args, state, control, parts) | metrics
+        metrics.clear()
+        metrics.update(merged)
 
     def on_save(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         if args.eval_strategy == "no":
@@ -163,7 +167,10 @@ def _borrowed(model: torch.nn.Module) -> Iterator[None]:
 
 
 def _handler() -> Any:
-    """What is calling us. A callback is given no other way to the loggers, which come before it."""
+    """What is calling us. A callback is given no other way to TensorBoard, W&B and the like.
+
+    They come before it and listen only to `on_log`, so they have sent a `logs` or `metrics` before it can add to them.
+    """
     frame = inspect.currentframe()
     while frame and frame.f_code is not CallbackHandler.call_event.__code__:
         frame = frame.f_back
