@@ -45,6 +45,16 @@ def score_named(store: Store, score_id: str) -> dict[str, Any]:
     return found[0]
 
 
+def forgotten_scores(store: Store) -> set[str]:
+    """The ids of those that no run has asked for since they were forgotten."""
+    query = """
+        SELECT score_id FROM internal.entries GROUP BY score_id
+        HAVING max(run_at) FILTER (kind = 'forget') >= max(run_at) FILTER (kind = 'score')
+    """
+    with connect(store) as connection:
+        return {row["score_id"] for row in select(connection, query)}
+
+
 def calibration_named(store: Store, reference: str) -> tuple[Stored, str] | None:
     """A calibration set and its name, found by that name, by its digest, or by the digest of an export of it."""
     if not store.exists:

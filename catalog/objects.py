@@ -35,20 +35,33 @@ def set_damaged_aside(store: Store, kinds: Collection[str]) -> None:
             log.warning(note)
 
 
-def warn_of_losses(store: Store, connection: duckdb.DuckDBPyConnection, kinds: Collection[str]) -> None:
-    """Every time, until they are made again, since a sum over the rows that are left looks like any other."""
+def warn_of_losses(
+    store: Store, connection: duckdb.DuckDBPyConnection, kinds: Collection[str], users_query: str | None
+) -> None:
+    """Every time, until they are back, since a sum over the rows that are left looks like any other."""
     query = """
-        SELECT DISTINCT o.file, e.body ->> 'model', e.body ->> 'dataset', e.body ->> 'name'
+        SELECT DISTINCT o.file, o.kind, coalesce(body ->> 'name', (body ->> 'model') || ' on ' || (body ->> 'dataset'))
         FROM internal.entries e JOIN internal.objects o USING (record_id)
         WHERE e.is_current AND list_contains(?, o.kind) ORDER BY ALL
     """
     rows = connection.execute(query, [sorted(kinds)]).fetchall() if kinds else []
-    if lost := [name or f"{model} on {dataset}" for file, model, dataset, name in rows if is_absent(store, file)]:
-        first, *more = dict.fromkeys(lost)
-        log.warning(
-            f"The rows of {first!r}{f' and {len(more):,} more' if more else ''} are left out, because their file was "
-            "damaged or deleted. Run the command that made them again."
-        )
+    _warn_of(
+        [name for file, _, name in rows if is_absent(store, file)],
+        "damaged or deleted. Run the command that made them again.",
+    )
+    # The macros read `token_kl` only for an old comparison, and say so themselves if it is not there.
+    unread = "token_kl" if users_query and "token_kl" not in users_query.lower() else None
+    _warn_of(
+        [name for file, kind, name in rows if kind != unread and store.let_go(file) == "remote"],
+        "left in the remote. Fetch the per-token values with `lossbook pull URL`, or `lossbook pull URL --only MODEL`.",
+    )
+
+
+def _warn_of(names: list[str], fate: str) -> None:
+    if names:
+        first, *more = dict.fromkeys(names)
+        others = f" and {len(more):,} more" if more else ""
+        log.warning(f"The rows of {first!r}{others} are left out, because their file was {fate}")
 
 
 @functools.cache

@@ -67,7 +67,7 @@ def connect_checked(store: Store, query: str | None = None) -> Connection:
     kinds = objects.kinds_read_by(query)
     objects.set_damaged_aside(store, kinds)
     connection = connect(store)
-    objects.warn_of_losses(store, connection, kinds)
+    objects.warn_of_losses(store, connection, kinds, query)
     return connection
 
 

@@ -4,9 +4,10 @@
 `--json` prints, and fails if a job failed or a limit was exceeded.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec
 
-from prefect import flow, get_run_logger
+from prefect import Flow, get_run_logger
 from prefect.states import Failed
 
 from lossbook.flows.jobs.calib import calib_request
@@ -20,36 +21,54 @@ from lossbook.flows.project.schedules import is_scheduled, turn
 from lossbook.flows.runtime.options import listed
 from lossbook.flows.runtime.request import Request
 from lossbook.flows.runtime.session import execute
-from lossbook.store.errors import LossbookError
+from lossbook.store.errors import InputError, LossbookError
+from lossbook.store.remote.url import parse_remote
 
 Given = dict[str, Any] | None
+P = ParamSpec("P")
 
 
-@flow(name="lossbook-eval", persist_result=False)
+class _Flow(Flow[P, dict[str, Any]]):
+    def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        """As Prefect stores them, and so without the credentials that a remote's URL may hold."""
+        if isinstance(options := parameters.get("options"), dict) and options.get("remote"):
+            try:
+                shown = str(parse_remote(options["remote"]))
+            except InputError:
+                shown = "not a URL"
+            parameters = parameters | {"options": options | {"remote": shown}}
+        return super().serialize_parameters(parameters)
+
+
+def _public(name: str) -> Callable[[Callable[P, dict[str, Any]]], Flow[P, dict[str, Any]]]:
+    return lambda function: _Flow(function, name=name, persist_result=False)
+
+
+@_public("lossbook-eval")
 def eval_flow(models: list[str], data: str | list[str], options: Given = None) -> dict[str, Any]:
     """Score models on a source, or on each of several."""
     return _carry_out(eval_request(models, listed(data), **options or {}))
 
 
-@flow(name="lossbook-compare", persist_result=False)
+@_public("lossbook-compare")
 def compare_flow(reference: str, models: list[str], data: str | list[str], options: Given = None) -> dict[str, Any]:
     """Compare models with a reference."""
     return _carry_out(compare_request(reference, models, listed(data), **options or {}), "comparison")
 
 
-@flow(name="lossbook-calib", persist_result=False)
+@_public("lossbook-calib")
 def calib_flow(recipe: str, tokenizer: str, options: Given = None) -> dict[str, Any]:
     """Build a calibration set."""
     return _carry_out(calib_request(recipe, tokenizer, **options or {}), "calibration")
 
 
-@flow(name="lossbook-tokenize", persist_result=False)
+@_public("lossbook-tokenize")
 def tokenize_flow(data: str, tokenizer: str, out: str, options: Given = None) -> dict[str, Any]:
     """Write a token file."""
     return _carry_out(tokenize_request(data, tokenizer, out, **options or {}))
 
 
-@flow(name="lossbook-run", persist_result=False)
+@_public("lossbook-run")
 def project_flow(path: str = FILE_NAME, options: Given = None) -> dict[str, Any]:
     """Bring all that a project file asks for up to date."""
     scheduled = is_scheduled(project_path(path))

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TYPE_CHECKING
 
 from lossbook.store import journal, progress
 from lossbook.store.artifacts import Artifact, Outside, Stored
@@ -20,6 +21,9 @@ from lossbook.store.queues import write_behind
 from lossbook.store.records import CHECKED, Record, records_of, write_record
 from lossbook.store.steps import Call, Deferred, Output, join, library_version
 from lossbook.store.watch import TouchedError, Watch
+
+if TYPE_CHECKING:
+    from lossbook.store.remote.cache import RemoteCache
 
 MAX_READS = 3  # of input files that are touched while a step reads them
 MAX_UNWRITTEN = 8  # deferred outputs, which are held in memory and would be lost to a kill
@@ -39,22 +43,32 @@ class Cache:
     early: dict[str, Future[Output | None]] = field(default_factory=dict, compare=False)
     on_commit: Callable[[], None] | None = field(default=None, compare=False)
     drive: Drive = field(default=operator.call, compare=False)
+    remote: "RemoteCache | None" = field(default=None, compare=False)
 
     def find(self, call: Call) -> Record | None:
         """The record that answers the call, if there is one and its objects are whole."""
         record = self._newest(call)
         return record if record and all(map(self._is_sound, record.made)) else None
 
+    def look_up(self, calls: Sequence[Call]) -> dict[str, Record]:
+        """The remote's records for those of the calls that it can answer, by key."""
+        if not (self.remote and calls) or (self.force and not self.remote.has_workers):
+            return {}
+        return self.remote.look_up(calls, self._may_serve, any_version=self.across_versions, needed=self.needed)
+
     def why_missing(self, call: Call) -> str | None:
         """Why a call that has been made before is not a hit. None for a new call."""
-        earlier = next(records_of(self.store, call.action), None)
-        if earlier is None:
+        earlier = next(records_of(self.store, call.action), None) or (self.remote and self.remote.other_version(call))
+        if not earlier:
             return None
         if self.force:
             return "--force was given"
         if newest := self._newest(call):
-            if any(map(self.store.was_collected, newest.made)):
+            fates = {self.store.let_go(one.file) for one in newest.made if one.file in self.needed}
+            if "collected" in fates:
                 return "gc took its output, which is needed now"
+            if "remote" in fates:
+                return "its output is needed now, and was left in a remote from which it could not be fetched"
             return "a file of its output was damaged or missing"
         changes = ", ".join(
             f"{name} {earlier.libraries.get(name, 'absent')} is now {version}"
@@ -67,6 +81,8 @@ class Cache:
         """Compute those of `calls`, the pieces of one `Call.split`, that are missing. Return how many that was."""
         wanted = {call.key: call for call in calls}
         with contextlib.ExitStack() as locks:
+            if self.remote:
+                locks.callback(self.remote.flush)
             for key in sorted(wanted):  # one order for everyone, so no deadlock
                 locks.enter_context(self.store.lock(key, waiting_for=f"the same {calls[0].step.name} step"))
             missing = left = [call for call in wanted.values() if not self.find(call)]
@@ -81,13 +97,17 @@ class Cache:
                     left = [call for call in left if not self.find(call)]
         return len(missing)
 
+    def _may_serve(self, record: Record) -> bool:
+        return not self.force or record.run_id == self.run_id
+
     def _newest(self, call: Call) -> Record | None:
-        other_version = None
-        for record in records_of(self.store, call.action):
-            if self.force and record.run_id != self.run_id:
-                continue
+        other_version, records = None, filter(self._may_serve, records_of(self.store, call.action))
+        for record in records:
             if record.key == call.key:
-                return record
+                if all(map(self._is_sound, record.made)):
+                    return record
+                # It may be from a machine whose clock is ahead, and must not hide the one that this run made instead.
+                return next((own for own in records if (own.key, own.run_id) == (call.key, self.run_id)), record)
             if self.across_versions and other_version is None and all(map(self._is_sound, record.made)):
                 other_version = record
         return other_version
@@ -176,4 +196,6 @@ class Cache:
             created_at=journal.now(),
             seconds=round(seconds, 3),
         )
-        write_record(self.store, call.action, record)
+        record = write_record(self.store, call.action, record)
+        if self.remote:
+            self.remote.add(record)

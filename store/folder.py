@@ -11,7 +11,7 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, Self
@@ -27,6 +27,8 @@ FORMAT = 2
 DEFAULT_NAME = ".lossbook"
 FOLDERS = ("objects", "records", "runs", "unpublished", "locks", "tmp")
 DAMAGED = "damaged"
+Fate = Literal["collected", "remote", "lost", "traced", "resend"]
+LET_GO: tuple[Fate, ...] = ("remote", "collected")  # an object with such a mark is absent on purpose
 # A long step writes its objects well before their record, so a file that nothing names may still be in use.
 LEFTOVER_SECONDS = 24 * 3600
 
@@ -62,6 +64,7 @@ class Store:
     run_id: str | None = field(default=None, compare=False)  # the run that pins what it makes and reads
     reads: dict[str, str] | None = field(default=None, compare=False)  # see `watched`
     on_put: Callable[[Stored], None] | None = field(default=None, compare=False)  # told of each object, once it is safe
+    fetch: Callable[[Iterable[Stored]], None] | None = field(default=None, compare=False)  # those that a remote has
 
     @classmethod
     def find(cls, chosen: str | os.PathLike[str] | None = None, *, start: Path | None = None) -> Self:
@@ -147,11 +150,11 @@ class Store:
         """Sync a finished temporary file and rename it to `name`."""
         target = self.root / name
         target.parent.mkdir(parents=True, exist_ok=True)
-        _sync(temporary)
+        sync(temporary)
         temporary.replace(target)
         # Syncing the folder keeps the order after a power cut: no record outlives its object.
         with contextlib.suppress(OSError):  # not every file system can
-            _sync(target.parent)
+            sync(target.parent)
 
     def write(self, name: str, content: bytes) -> None:
         with self.temporary() as temporary:
@@ -171,7 +174,7 @@ class Store:
 
     def admit(self, temporary: Path, file: str) -> None:
         """Make a temporary file the object `file`, whose name its bytes are known to match."""
-        self._pin([file])
+        self.pin([file])
         if self.is_damaged(file):
             self.move_aside(file)
         # Replacing a sound copy would make those who are reading it start again. But `gc` may take an old one for a
@@ -179,7 +182,7 @@ class Store:
         if age(self.root / file) > LEFTOVER_SECONDS / 2:
             temporary.chmod(temporary.stat().st_mode & 0o444)
             self.install(temporary, file)
-        for fate in ("collected", "lost"):
+        for fate in (*LET_GO, "lost"):
             self.mark(file, fate).unlink(missing_ok=True)
 
     def has(self, artifact: Stored) -> bool:
@@ -197,7 +200,9 @@ class Store:
 
     def need(self, *artifacts: Stored) -> None:
         """These must be there, and stay for the rest of the run."""
-        self._pin([artifact.file for artifact in artifacts])
+        self.pin([artifact.file for artifact in artifacts])
+        if self.fetch:
+            self.fetch(artifacts)
         if gone := frozenset(artifact.file for artifact in artifacts if not self.has(artifact)):
             raise GoneError(gone)
 
@@ -233,16 +238,22 @@ class Store:
         if OBJECT_NAME.fullmatch(name):
             self.mark_lost(name)
 
-    def mark(self, file: str, fate: Literal["collected", "lost", "traced"]) -> Path:
+    def mark(self, file: str, fate: Fate) -> Path:
         """An empty file that says what became of an object.
 
-        `gc` took it; or its loss has been told of; or it was damaged, and what was made from it has been followed up.
+        `gc` took it; or it was left in a remote; or its loss has been told of; or it was damaged, and what was made
+        from it has been followed up; or a remote's copy was damaged.
         """
         return self.root / f"{file}.{fate}"
 
     def mark_lost(self, file: str) -> None:
         leave_mark(self.mark(file, "lost"))
-        self.mark(file, "collected").unlink(missing_ok=True)
+        for fate in LET_GO:
+            self.mark(file, fate).unlink(missing_ok=True)
+
+    def let_go(self, file: str) -> Fate | None:
+        """The mark that says that the object is absent on purpose, if it has one."""
+        return next((fate for fate in LET_GO if self.mark(file, fate).exists()), None)
 
     def objects(self, kind: str = "*") -> Iterator[str]:
         """The name of every object that is there."""
@@ -251,7 +262,8 @@ class Store:
                 yield name
 
     def was_collected(self, artifact: Stored) -> bool:
-        return self.mark(artifact.file, "collected").exists() and not (self.root / artifact.file).exists()
+        """Whether it is absent on purpose: `gc` took it, or it was left in a remote."""
+        return bool(self.let_go(artifact.file)) and not (self.root / artifact.file).exists()
 
     @contextlib.contextmanager
     def lock(self, name: str, *, waiting_for: str | None = None, keep: bool = False) -> Iterator[None]:
@@ -284,7 +296,7 @@ class Store:
             finally:
                 listing.unlink(missing_ok=True)
 
-    def _pin(self, files: list[str]) -> None:
+    def pin(self, files: list[str]) -> None:
         if self.run_id and files:
             pins.pin(self.root, self.run_id, files)
 
@@ -325,7 +337,7 @@ def age(path: Path) -> float:
         return float("inf")
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

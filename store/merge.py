@@ -55,11 +55,11 @@ def _bring_object(store: Store, other: Store, file: str, ours: bool, merged: Mer
                 merged.objects += 1
                 return True
     spoiled = other.is_damaged(file)
-    collected = not spoiled and other.mark(file, "collected").exists()
-    if spoiled or not (ours or collected or other.mark(file, "lost").exists()):
+    let_go = None if spoiled else other.let_go(file)
+    if spoiled or not (ours or let_go or other.mark(file, "lost").exists()):
         merged.damaged.append(file)
     if not ours:
-        leave_mark(store.mark(file, "collected" if collected else "lost"))
+        leave_mark(store.mark(file, let_go or "lost"))
     return not spoiled
 
 

@@ -1,5 +1,6 @@
 """Records: what one step took and made. A record is at once the cache entry and the lineage."""
 
+import functools
 import json
 import os
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from typing import Any
 from lossbook.store import journal
 from lossbook.store.artifacts import Artifact, Stored
 from lossbook.store.folder import Store
+from lossbook.store.keys import digest_of
 
 CHECKED = "inputs_checked"  # among the details, since the first release takes no further field
 DOUBTED = ".doubted"
@@ -42,12 +44,18 @@ class Record:
         """Whether the step checked the bytes of the objects that it read, as the first release did not."""
         return CHECKED in self.details
 
+    @functools.cached_property
+    def action(self) -> str:
+        """As `Call.action`."""
+        inputs = {name: [item.digest for item in items] for name, items in self.inputs.items()}
+        return digest_of([self.step, self.version, inputs, self.parameters])
+
     @property
     def made(self) -> list[Stored]:
         return [self.output, *self.pieces]
 
 
-def _folder(action: str) -> str:
+def record_folder(action: str) -> str:
     # Records that differ only in library versions share a folder, so a miss can say that this was the reason.
     return f"records/{action[:2]}/{action}"
 
@@ -55,19 +63,27 @@ def _folder(action: str) -> str:
 def write_record(store: Store, action: str, record: Record) -> Record:
     body = asdict(record)
     del body["id"]
-    return replace(record, id=journal.id_of(journal.append(store, _folder(action), body)))
+    return replace(record, id=journal.id_of(journal.append(store, record_folder(action), body)))
 
 
 def read_record(store: Store, name: str) -> Record | None:
     """The record in the file `name`, or None if the file is damaged."""
     content = journal.read(store, name)
-    if content is None:
-        return None
+    return None if content is None else parse_record(name, content)
+
+
+def parse_record(name: str, content: bytes) -> Record:
     body = json.loads(content)
     body["inputs"] = {role: [Artifact(**item) for item in items] for role, items in body["inputs"].items()}
     body["output"] = Stored(**body["output"])
     body["pieces"] = [Stored(**piece) for piece in body["pieces"]]
     return Record(id=journal.id_of(name), **body)
+
+
+def name_of(store: Store, record: Record) -> str | None:
+    """The record's file, unless it has gone."""
+    names = journal.names(store, record_folder(record.action))
+    return next((name for name in names if journal.id_of(name) == record.id), None)
 
 
 def doubt_mark(store: Store, name: str) -> Path:
@@ -77,7 +93,7 @@ def doubt_mark(store: Store, name: str) -> Path:
 
 def records_of(store: Store, action: str) -> Iterator[Record]:
     """The records of one action that are neither damaged nor doubted, newest first."""
-    folder = _folder(action)
+    folder = record_folder(action)
     try:
         files = os.listdir(store.root / folder)  # noqa: PTH208 - a hit on a long score comes here for every shard
     except FileNotFoundError:

@@ -94,14 +94,15 @@ def new_run_id() -> str:
     return secrets.token_hex(6)
 
 
-def write_run(store: Store, run: RunFile) -> None:
+def write_run(store: Store, run: RunFile) -> str:
+    """Return the file's name."""
     store.upgrade()
     body = vars(run) | {"entries": [dict(vars(entry)) for entry in run.entries]}
     lists = {which: body.pop(which) for which in ("notes", "errors", "entries")}
     # Out of the list, so that the run that computes and those that hit can share it.
     hits = "".join("1" if entry.pop("cached") else "0" for entry in lists["entries"])
     body |= {"root": store.root.as_posix(), "hits": hits} | {which: _shared(store, lists[which]) for which in lists}
-    journal.append(store, f"runs/{run.started_at[:7]}", body)
+    return journal.append(store, f"runs/{run.started_at[:7]}", body)
 
 
 def _shared(store: Store, items: list[Any]) -> list[Any] | str:
@@ -118,8 +119,10 @@ def _shared(store: Store, items: list[Any]) -> list[Any] | str:
 def read_run(store: Store, name: str) -> StoredRun | None:
     """None if the file is damaged, or is no run."""
     content = None if name.startswith(LISTS) else journal.read(store, name)
-    if content is None:
-        return None
+    return None if content is None else parse_run(store, name, content)
+
+
+def parse_run(store: Store, name: str, content: bytes) -> StoredRun:
     # In format 1 the entries are nearly all of each file, and come last.
     start, found, rest = content.partition(b',"entries":[')
     if found and "errors" in (head := json.loads(start + b"}")):

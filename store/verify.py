@@ -56,12 +56,12 @@ def verify(store: Store) -> Verdict:
 
 
 def is_absent(store: Store, file: str) -> bool:
-    """Whether the object is not there, although `gc` did not take it."""
+    """Whether the object is not there, although `gc` did not take it and it was not left in a remote."""
     if (store.root / file).exists():
         return False
     # A run that makes it again puts the file there before it clears the mark, so the file is looked for last.
     with pins.gc_paused(store.root):
-        return not (store.mark(file, "collected").exists() or (store.root / file).exists())
+        return not (store.let_go(file) or (store.root / file).exists())
 
 
 def damaged_of_kind(store: Store, kind: str) -> list[str]:

@@ -22,7 +22,9 @@ with contextlib.suppress(ImportError):  # the GPU tests run on machines that hav
 def home(tmp_path_factory):
     """Keep the tests out of the user's own lossbook folder, store and Prefect settings, and stop their server."""
     folder = tmp_path_factory.mktemp("home")
-    for name in [name for name in os.environ if name.startswith("PREFECT_") or name == "LOSSBOOK_STORE"]:
+    for name in [
+        name for name in os.environ if name.startswith("PREFECT_") or name in ("LOSSBOOK_STORE", "LOSSBOOK_REMOTE")
+    ]:
         del os.environ[name]
     os.environ |= {"LOSSBOOK_HOME": str(folder), "PREFECT_HOME": str(folder / "prefect"), "DO_NOT_TRACK": "1"}
     yield folder

@@ -28,7 +28,7 @@ FROM $objects(token_kl) t JOIN (FROM files WHERE kind = 'token_kl') f ON t.filen
 GROUP BY ALL;
 
 CREATE MACRO internal.kl_remedy() AS
-    'Its KL needs per-token values that are gone from the store. Run `lossbook compare` again with --force.';
+    'Its KL needs per-token values that are gone from the store. Run `lossbook compare` again with --force, or `lossbook pull`.';
 
 -- An aggregate over units, each with n tokens whose values sum to v: the mean for a token, and its margin.
 CREATE MACRO internal.mean(n, v) AS {

@@ -1,13 +1,14 @@
 """Running tasks on Dask: a cluster that is already up, or a local one with a worker for each GPU.
 
-Workers exchange nothing but the store, so a task that dies with its worker is simply run again by another.
+Workers exchange nothing but the store or the remote, so a task that dies with its worker is run again by another.
 """
 
+import asyncio
 import contextlib
 import logging
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,8 +16,10 @@ from prefect import Task
 from prefect.settings import get_current_settings
 
 from lossbook.store import progress
+from lossbook.store.artifacts import HashedFile
+from lossbook.store.cache import Cache
 from lossbook.store.errors import InputError, LossbookError
-from lossbook.store.folder import Store
+from lossbook.store.pins import pin_file
 from lossbook.store.steps import library_version
 from lossbook.tasks.models import loaded
 from lossbook.tasks.models.placement import best_device
@@ -29,8 +32,9 @@ WAIT_SECONDS = 60
 class Cluster:
     """It connects, or starts its workers, only when there is a task for them."""
 
-    def __init__(self, store: Store, address: str | None, workers: int | None) -> None:
-        self._store, self._address, self._workers = store, address, workers
+    def __init__(self, address: str | None, workers: int | None) -> None:
+        self._address, self._workers = address, workers
+        self._is_apart: bool | None = None
         self._stack = contextlib.ExitStack()
         self._runner: Any = None
         self._failure: LossbookError | None = None
@@ -45,7 +49,26 @@ class Cluster:
         workers = max(1, len(self._connected().client.nthreads()))
         return max(1, min(MAX_ITEMS_PER_TASK, items // (TASKS_PER_WORKER * workers)))
 
-    def run(self, tasks: Sequence[tuple[Task[..., Any] | None, Any]]) -> None:
+    def is_apart(self, cache: Cache) -> bool:
+        """Whether some worker has a store of its own, so that all must work through the remote."""
+        if self._is_apart is None:
+            client, root = self._connected().client, cache.store.root
+            if self._address and cache.remote and cache.remote.may_upload:
+                self._is_apart = any(client.run(_has_own_store, root, cache.run_id).values())
+            elif blind := [
+                one for one, sees in client.run(Path.exists, pin_file(root, cache.run_id)).items() if not sees
+            ]:
+                raise InputError(
+                    f"The worker {blind[0]} cannot see {root}. Mount the store there at that path, "
+                    "or work through a remote: --remote URL --upload."
+                )
+        return bool(self._is_apart)
+
+    def lacking(self, files: list[HashedFile]) -> set[HashedFile]:
+        """Those that some worker does not have at the same path."""
+        return {file for found in self._connected().client.run(_not_here, files).values() for file in found}
+
+    def run(self, tasks: Sequence[tuple[Task[..., Any] | None, Any]], on_done: Callable[[Any], None]) -> None:
         """A batch that comes without a task goes to Dask alone."""
         from distributed import as_completed
 
@@ -62,6 +85,7 @@ class Cluster:
             for finished in as_completed(list(waiting), loop=runner.client.loop):
                 future, batch = waiting.pop(finished)
                 future.result()
+                on_done(batch)
                 progress.advance(sum(call.amount for call in batch.calls))
         finally:
             runner.client.cancel(list(waiting))
@@ -92,18 +116,16 @@ class Cluster:
         runner: Any = self._stack.enter_context(DaskTaskRunner(address=address))
         try:
             runner.client.wait_for_workers(self._workers or 1, timeout=WAIT_SECONDS)
-            found = runner.client.run(_describe_worker, str(self._store.root / "store.json"))
+            found = runner.client.run(_describe_worker)
         except (OSError, TimeoutError, ValueError) as error:
             raise LossbookError(f"No Dask scheduler with a worker answers at {address} ({error}). Start one.") from None
         except ImportError as error:
             raise LossbookError(f"A Dask worker lacks {error.name}. Install lossbook[dask] on every worker.") from None
-        for worker, (host, version, sees_store) in found.items():
-            self._check_worker(worker, host, version, sees_store)
+        for worker, (host, version) in found.items():
+            self._check_worker(worker, host, version)
         return runner
 
-    def _check_worker(self, worker: str, host: str, version: str, sees_store: bool) -> None:
-        if not sees_store:
-            raise InputError(f"The worker {worker} cannot see {self._store.root}. Mount the store there at that path.")
+    def _check_worker(self, worker: str, host: str, version: str) -> None:
         if version != library_version("lossbook"):
             raise InputError(f"The worker {worker} has lossbook {version}. Install the same version everywhere.")
         if host != platform.node() and "//127.0.0.1" in str(get_current_settings().api.url):
@@ -113,8 +135,20 @@ class Cluster:
             )
 
 
-def _describe_worker(marker: str) -> tuple[str, str, bool]:
-    return platform.node(), library_version("lossbook"), Path(marker).exists()
+def _describe_worker() -> tuple[str, str]:
+    return platform.node(), library_version("lossbook")
+
+
+def _has_own_store(client: Path, run_id: str) -> bool:
+    from lossbook.flows.orchestration.worker_stores import own_store
+
+    return own_store(client, run_id) is not None
+
+
+async def _not_here(files: list[HashedFile]) -> list[HashedFile]:
+    from lossbook.flows.orchestration.worker_stores import not_here
+
+    return await asyncio.to_thread(not_here, files)  # the worker must go on answering while it hashes
 
 
 def worker_environments(workers: int, gpus: Sequence[str], cores: int) -> list[dict[str, str]]:

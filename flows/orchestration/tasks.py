@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from prefect import State, Task, task
 from prefect.cache_policies import NO_CACHE
@@ -22,10 +22,12 @@ from lossbook.flows.orchestration.cluster import Cluster
 from lossbook.flows.orchestration.relay import relay
 from lossbook.store.cache import Cache, Drive
 from lossbook.store.errors import TransientError
-from lossbook.store.folder import Store
 from lossbook.store.steps import Call
 from lossbook.tasks.models import loaded
 from lossbook.tasks.models.placement import runs_a_model, takes_the_device
+
+if TYPE_CHECKING:
+    from lossbook.flows.orchestration.worker_stores import Errand
 
 T = TypeVar("T")
 ITEMS_PER_TASK = 64  # each holds a lock, and so an open file, while its task runs
@@ -38,11 +40,14 @@ _in_use: dict[str, threading.Lock] = {}
 class Batch:
     """A task's one argument. It is not a collection or a dataclass, so Prefect does not search through it."""
 
-    def __init__(self, cache: Cache, calls: list[Call]) -> None:
-        self.cache, self.calls = cache, calls
+    def __init__(self, cache: Cache, calls: list[Call], errand: "Errand | None" = None) -> None:
+        self.cache, self.calls, self._errand = cache, calls, errand
         self.drive: Drive | None = None  # in a relay
 
     def perform(self) -> int:
+        if self._errand:
+            with self._errand.arrived(self.cache, self.calls) as (cache, calls):
+                return Batch(cache, calls).perform()
         if drive := self.drive:
             return replace(self.cache, drive=lambda work: drive(partial(self._alone, work))).perform(self.calls)
         return self._alone(partial(self.cache.perform, self.calls))
@@ -96,19 +101,20 @@ def perform(batch: Batch | None) -> State[Any] | None:
 class Tasks(contextlib.ExitStack):
     """The tasks of one flow. Each computes in the thread that asks for it, or on the cluster if there is one."""
 
-    def __init__(self, store: Store, dask: str | None, workers: int | None) -> None:
+    def __init__(self, dask: str | None, workers: int | None) -> None:
         super().__init__()
-        self.cluster = self.enter_context(Cluster(store, dask, workers)) if dask or workers else None
+        self.cluster = self.enter_context(Cluster(dask, workers)) if dask or workers else None
         self._makers: dict[str, State[Any]] = {}  # by artifact, to draw the flow's graph
 
     def compute(self, cache: Cache, calls: list[Call], label: str) -> None:
         """`calls` are items of one step."""
         cluster = self.cluster if calls[0].step.each or takes_the_device(calls[0]) else None
-        size, name = cluster.items_per_task(len(calls)) if cluster else ITEMS_PER_TASK, calls[0].step.name
-        groups = [calls[start : start + size] for start in range(0, len(calls), size)]
-        tasks = [(_named(name, label, len(group)), Batch(cache, group)) for group in groups]
-        if cluster:
-            return _spread(cluster, tasks)
+        if cluster and not cluster.is_apart(cache):
+            cache.store.need(*{one for call in calls for one in call.stored_inputs})
+            return _spread(cluster, cache, calls, label)
+        if cluster and _through_remote(cluster, cache, calls, label):
+            return None
+        tasks = _tasks(cache, calls, label, ITEMS_PER_TASK)
         if len(tasks) > 1 and runs_a_model(calls[0]):
             return relay([partial(self._run, named, batch) for named, batch in tasks])
         for named, batch in tasks:
@@ -142,14 +148,42 @@ class Tasks(contextlib.ExitStack):
         return values[0]
 
 
-def _spread(cluster: Cluster, tasks: list[tuple[Task[..., Any], Batch]]) -> None:
+def _tasks(
+    cache: Cache, calls: list[Call], label: str, size: int, errand: "Errand | None" = None
+) -> list[tuple[Task[..., Any], Batch]]:
+    groups = (calls[start : start + size] for start in range(0, len(calls), size))
+    return [(_named(calls[0].step.name, label, len(group)), Batch(cache, group, errand)) for group in groups]
+
+
+def _through_remote(cluster: Cluster, cache: Cache, calls: list[Call], label: str) -> bool:
+    """Whether workers with stores of their own did the calls. If the remote is lost, the work goes on here."""
+    from lossbook.flows.orchestration.worker_stores import Errand, can_travel
+
+    if cache.remote and cache.remote.uploads and can_travel(calls[0]):
+        with cache.remote.tolerated():
+            try:
+                _spread(cluster, cache, calls, label, Errand.prepared(cache, calls, cluster.lacking))
+            finally:
+                cache.remote.expect_more()
+            return True
+    return False
+
+
+def _spread(cluster: Cluster, cache: Cache, calls: list[Call], label: str, errand: "Errand | None" = None) -> None:
+    def upload(batch: Batch) -> None:
+        if cache.remote and not errand:
+            cache.remote.add(*filter(None, map(cache.find, batch.calls)))
+            cache.remote.flush()
+
+    unconnected = replace(cache, store=replace(cache.store, fetch=None), remote=None)
+    tasks = _tasks(unconnected, calls, label, cluster.items_per_task(len(calls)), errand)
     if _is_recorded():
         try:
-            return cluster.run(tasks)
+            return cluster.run(tasks, upload)
         except Exception:  # a worker asks the server for its version before its first task
             if _is_recorded():
                 raise
-    return cluster.run([(None, batch) for _, batch in tasks])
+    return cluster.run([(None, batch) for _, batch in tasks], upload)
 
 
 def _named(name: str, label: str, count: int) -> Task[..., Any]:

@@ -156,12 +156,13 @@ class Project(Table):
         return [*self.evaluations, *self.comparisons]
 
 
-def read_project(path: Path) -> Project:
+def read_project(path: Path, *, needs_work: bool = True) -> Project:
     if not path.is_file():
         raise InputError(f"There is no project file at {path}. Write a starter with `lossbook init`.")
     try:
         project = Project.model_validate(tomllib.loads(read_settings_text(path)))
-        _check(project)
+        if needs_work:
+            _check(project)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(
             f"{path.name} is not TOML: {error}. Fix that line; mind curly quotes and odd spaces."

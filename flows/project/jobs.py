@@ -1,5 +1,6 @@
 """`run`: all that a project file asks for, as the jobs of one flow."""
 
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
@@ -40,6 +41,7 @@ from lossbook.flows.stages.scores import Evaluation, at_step, data_for, placemen
 from lossbook.flows.stages.windows import EvalData
 from lossbook.store.errors import InputError, LossbookError
 from lossbook.store.folder import local_folder
+from lossbook.store.remote.url import VARIABLE, RemoteUrl
 from lossbook.store.runs import Entry
 from lossbook.tasks.models.locate import ModelFiles
 from lossbook.tasks.sources.locate import Source
@@ -51,6 +53,16 @@ def project_path(path: Spec) -> Path:
     return found / FILE_NAME if found.is_dir() else found
 
 
+def run_table(project: Project, file: Path, *, has_remote: bool) -> dict[str, Any]:
+    """The options in [run]. The user's own remote, also that of the environment, goes before the file's."""
+    options = project.run.options if project.run else {}
+    if "store" in options:
+        options["store"] = file.parent / local_folder(options["store"]).expanduser()
+    if (remote := options.pop("remote", None)) is not None and not (has_remote or os.environ.get(VARIABLE)):
+        options["remote"] = RemoteUrl.in_file(remote, file)
+    return options
+
+
 def project_request(path: Spec = FILE_NAME, *, may_wait: bool = False, **given: Any) -> Request:
     """Options that are given go before those in the file's [run] table. Its paths are relative to the file.
 
@@ -58,10 +70,8 @@ def project_request(path: Spec = FILE_NAME, *, may_wait: bool = False, **given: 
     """
     file = project_path(path)
     project = read_project(file)
-    in_file = project.run.options if project.run else {}
     given = {name: value for name, value in given.items() if value not in (None, False)}
-    if "store" in in_file:
-        in_file["store"] = file.parent / local_folder(in_file["store"]).expanduser()
+    in_file = run_table(project, file, has_remote="remote" in given)
     if given.keys() & {"dask", "workers"}:
         in_file |= {"dask": None, "workers": None}
     options = checked(in_file | given, RunProjectOptions)

@@ -31,6 +31,7 @@ from lossbook.flows.runtime.request import Request
 from lossbook.store.errors import InputError
 from lossbook.store.folder import Store
 from lossbook.store.keys import digest_of
+from lossbook.store.remote.url import VARIABLE, RemoteUrl
 
 POLL_SECONDS = 5
 OUTAGE_SECONDS = 30
@@ -47,6 +48,8 @@ def serve_project(flow: Flow[..., Any], path: Path, options: dict[str, Any], ann
     add_paths(paths := Paths(store, file.parent), project, file)
     paths.check()  # now, while somebody is watching
     options = {name: value for name, value in options.items() if value} | {"store": str(store.root)}
+    if remote := options.pop("remote", None):  # it may hold credentials, and Prefect stores a deployment's parameters
+        os.environ[VARIABLE] = "none" if remote == "none" else RemoteUrl.of(remote).given
     deployments = [_deployment(flow, file, name, schedule, options) for name, schedule in schedules.items()]
     with server.local_server() as local:
         for name, schedule in schedules.items():

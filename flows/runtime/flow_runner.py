@@ -67,6 +67,7 @@ class FlowRunner(Runner):
     def each(self, call: Call) -> list[Record]:
         calls, self._used = call.split(), True
         for _ in range(MAX_REBUILDS):  # more than once only if a result is deleted as soon as it is made
+            self._look_up(calls)
             if not (missing := {one.key: one for one in calls if not self._find(one)}):
                 return [self.records[one.key] for one in calls]
             if self._stop.is_set() or (self._is_lookahead and takes_the_device(call)):
@@ -160,6 +161,8 @@ class FlowRunner(Runner):
         wanted = self._follower and len(calls) >= MIN_FED and not (self._is_lookahead or self._tasks.cluster)
         sources = self._answered.split() if wanted and self._answered else calls
         if self._follower and wanted and not all(map(self._find, sources)):
+            if fetch := self.cache.store.fetch:  # the follower would ask for them one by one
+                fetch(record.output for record in map(self._find, sources) if record)
             with head_start(self.cache, self._follower, sources, self._find) as catch_up:
                 yield replace(self.cache, on_commit=catch_up)
         else:

@@ -18,6 +18,7 @@ from typing import (
 )
 
 from lossbook.store.errors import InputError, suggestion
+from lossbook.store.remote.url import parse_remote
 from lossbook.tasks.engines.options import Value, engine_options
 from lossbook.tasks.engines.scorer import ENGINES
 from lossbook.tasks.models.placement import DTYPES
@@ -181,7 +182,17 @@ class RunOptions(StoreOptions, _TrustOptions, total=False):
     force: Annotated[bool, Option("Compute again, whatever is cached.", in_file=False)]
     dry_run: Annotated[bool, Option("Say what would run and which input changed, and compute nothing.", in_file=False)]
     reuse_across_versions: Annotated[bool, Option("Accept results from other versions of transformers or tokenizers.")]
-    dask: Annotated[str | None, Option("Spread the work over this Dask cluster, which must see the store.", "ADDRESS")]
+    remote: Annotated[
+        Spec | None,
+        Option(
+            "Look in this shared cache before computing; or none. Default: LOSSBOOK_REMOTE.", "URL", parse=parse_remote
+        ),
+    ]
+    upload: Annotated[
+        bool, Option("Upload results to the remote as they are made, with text and tokens.", in_file=False)
+    ]
+    upload_weights: Annotated[bool, Option("As --upload, and model weights too.", in_file=False)]
+    dask: Annotated[str | None, Option("Spread the work over this Dask cluster.", "ADDRESS")]
     workers: Annotated[int | None, Option("Spread the work over N local workers, each with its own GPU.", "N", 1)]
     quiet: Annotated[bool, Option("Show no progress.", in_file=False)]
 

@@ -55,17 +55,22 @@ class Planner(Runner):
             self._guessing, records = True, [_pending(call)] * len(calls)
             plan.guesses += (missing := [call])
         else:
+            self._look_up(calls)
             records = [self._find(one) or _pending(one) for one in calls]
             if missing := [one for one, record in zip(calls, records, strict=True) if record.pending]:
                 self.unusable.refuse(call)
             plan.misses += missing
             plan.hits += {call.step.name: len(calls) - len(missing)}
             self._guessing = bool(missing)
-        self.cache.store.need(*{artifact for one in missing for artifact in one.stored_inputs} - {PENDING})
+        self._expect({artifact for one in missing for artifact in one.stored_inputs})
         return records
 
     def has(self, call: Call) -> bool:
         return not self._guessing and super().has(call)
+
+    def look_up(self, *calls: Call) -> None:
+        if not (self._guessing or PENDING in calls[0].stored_inputs):
+            super().look_up(*calls)
 
     def gather(self, branches: Iterable[Callable[[], T]]) -> list[T]:
         results, before, after = [], self._guessing, self._guessing
@@ -76,8 +81,10 @@ class Planner(Runner):
         return results
 
     def need(self, *artifacts: Stored) -> None:
-        need = self.cache.store.need if self._dry_run else super().need  # a dry run sets nothing aside
-        need(*(artifact for artifact in artifacts if artifact != PENDING))
+        if self._dry_run:  # it sets nothing aside, and fetches nothing
+            self._expect(artifacts)
+        else:
+            super().need(*(artifact for artifact in artifacts if artifact != PENDING))
 
     def export(self, artifact: Stored, target: Path) -> None:
         if artifact != PENDING and not self._dry_run:
@@ -111,6 +118,11 @@ class Planner(Runner):
                 counted |= {call.key for call in calls}
             guessed = dict.fromkeys(call.step.name for call in plan.guesses)
             yield from (PlannedStep(job.label, step, "may run") for step in guessed if step not in missed)
+
+    def _expect(self, artifacts: Iterable[Stored]) -> None:
+        """What the remote holds is fetched only when its step starts, which may be on a worker."""
+        remote = self.cache.remote
+        self.cache.store.need(*(one for one in artifacts if one != PENDING and not (remote and remote.holds(one))))
 
     def _attempt(self) -> list[Entry]:
         self.plans[self.job], self._guessing = JobPlan(), False

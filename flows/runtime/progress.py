@@ -35,12 +35,20 @@ class Meter:
     @contextlib.contextmanager
     def step(self, calls: Sequence[Call], label: str, *, is_part: bool = False) -> Iterator[Callable[[int], None]]:
         """`is_part` says that more calls will follow, whose number is not known yet."""
-        total, step, on_terminal = sum(call.amount for call in calls), calls[0].step, self._bars.console.is_terminal
+        step = calls[0].step
+        unit = "tokens" if step.each[:1] == ("shards",) else "documents"
+        title = f"{TITLES.get(step.name, step.name)} {visible(label)}{' (a part)' * is_part}"
+        with self.bar(
+            title, sum(call.amount for call in calls), unit, tell_end=unit == "tokens" and not is_part
+        ) as advance:
+            yield advance
+
+    @contextlib.contextmanager
+    def bar(self, title: str, total: int, unit: str, *, tell_end: bool = True) -> Iterator[Callable[[int], None]]:
         if self._quiet or not total:
             yield lambda _: None
             return
-        unit = "tokens" if step.each[0] == "shards" else "documents"
-        title = f"{TITLES.get(step.name, step.name)} {visible(label)}{' (a part)' * is_part}"
+        on_terminal = self._bars.console.is_terminal
         started = last_line = time.monotonic()
         done = 0
 
@@ -54,7 +62,7 @@ class Meter:
             left = round(max(0, total - done) / rate)
             pace = f"{rate:,.0f} {unit}/s, {left // 3600}:{left // 60 % 60:02}:{left % 60:02} left"
             self._bars.update(row, completed=done, pace=pace)
-            finished = done >= total and unit == "tokens" and not is_part
+            finished = done >= total and tell_end
             if not on_terminal and (finished or now - last_line > SECONDS_BETWEEN_LINES):
                 print(f"{title}: {done:,} of {total:,} {unit}, {pace}", file=sys.stderr, flush=True)
                 last_line = now

@@ -1,34 +1,49 @@
 """One execution of a request: its inputs and its cache, and the one run file that it writes however it ends."""
 
 import contextlib
+import logging
 import platform
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from lossbook.catalog.publish import publish
 from lossbook.catalog.results import results_of
 from lossbook.flows.runtime.failures import explained
 from lossbook.flows.runtime.inputs import Inputs
+from lossbook.flows.runtime.options import RunOptions
 from lossbook.flows.runtime.planner import Planner
 from lossbook.flows.runtime.request import Outcome, Request
 from lossbook.flows.runtime.runner import Job, Runner
 from lossbook.store import journal
 from lossbook.store.cache import Cache
 from lossbook.store.damage import trace_damage
-from lossbook.store.errors import LossbookError
+from lossbook.store.errors import InputError, LossbookError
 from lossbook.store.folder import GoneError, Store
 from lossbook.store.records import all_records
+from lossbook.store.remote.url import VARIABLE, RemoteUrl
 from lossbook.store.runs import RunFile, new_run_id, write_run
 from lossbook.store.steps import library_version
 
+if TYPE_CHECKING:
+    from lossbook.store.remote.cache import RemoteCache
+
+log = logging.getLogger("lossbook")
+
 
 class Run:
-    def __init__(self, request: Request, needed: frozenset[str] = frozenset()) -> None:
+    def __init__(
+        self, request: Request, needed: frozenset[str] = frozenset(), remote: "RemoteCache | None" = None
+    ) -> None:
         self.request, options = request, request.options
         self.store = Store.find(options.get("store"), start=request.base)
         force, across_versions = options.get("force", False), options.get("reuse_across_versions", False)
         run_id = new_run_id()
-        self.cache = Cache(replace(self.store, run_id=run_id), run_id, force, across_versions, needed)
+        store = replace(self.store, run_id=run_id)
+        self.remote = remote = remote or _remote_of(options, store)
+        if remote:
+            remote.store, store = store, replace(store, fetch=remote.fetch)
+        self.cache = Cache(store, run_id, force, across_versions, needed, remote=remote)
         trust, pickle = options.get("trust_remote_code", False), bool(options.get("allow_pickle"))
         self.inputs = Inputs(self.store, request.base, trust_remote_code=trust, allow_pickle=pickle)
         self.jobs: list[Job] = []
@@ -36,13 +51,14 @@ class Run:
         self.flow_run_id: str | None = None
         self.schedule: str | None = None
         self._started_at, self._written = journal.now(), False
+        self._file: str | None = None
         self._pins = contextlib.ExitStack()
         self._repairs: list[str] = []
 
     def again(self, error: GoneError) -> "Run":
         """The run that makes good an object which went missing, or bad, only as the results were being handed out."""
         self.runner.rebuild(error)
-        run = Run(self.request, self.runner.cache.needed)
+        run = Run(self.request, self.runner.cache.needed, self.remote)
         run.inputs, run.jobs = self.inputs, self.jobs
         run._repairs = [*self._repairs, *self.runner.repairs]
         return run
@@ -92,13 +108,13 @@ class Run:
                     breaches.setdefault(slot, []).extend(exceeded)
         outcome = Outcome(
             run_id=file.id,
-            store=self.store.watched(),
+            store=replace(self.store, fetch=self.cache.store.fetch).watched(),
             computed=file.computed,
             cached=file.cached,
             entries=[entry for entry in file.entries if entry.kind != "failure"],
             results=results,
             records={record.id: record for record in self.runner.records.values()},
-            notes=list(dict.fromkeys([*file.notes, *warnings])),
+            notes=list(dict.fromkeys([*self._notes(), *warnings])),
             failures=list(self.runner.failures.values()),
             breaches=breaches,
         )
@@ -114,13 +130,27 @@ class Run:
         try:
             with self._pins:
                 yield
+                self._share()
         except Exception as error:
             failure = explained(error, self.store, self.request.command)
             self._abandon(failure)
+            with contextlib.suppress(Exception):
+                self._share()
             raise failure from failure.__cause__
         except BaseException:
             self._abandon(None)
+            if self.remote:
+                self.remote.stop()
             raise
+
+    def _share(self) -> None:
+        if self.remote:
+            if hits := sum(
+                self.runner.is_hit(self.runner.records[key]) for key in self.remote.hits & self.runner.records.keys()
+            ):
+                log.info(f"Found {hits:,} steps in {self.remote.url}.")
+            if self._file:
+                self.remote.finish(list(self.runner.records.values()), self._file)
 
     def _abandon(self, failure: LossbookError | None) -> None:
         if self._written or self.request.options.get("dry_run") or not self.store.exists:
@@ -151,10 +181,23 @@ class Run:
             version=library_version("lossbook"),
             flow_run_id=self.flow_run_id,
             schedule=self.schedule,
-            notes=self._notes(),
+            notes=[*self._notes(), *(self.remote.warnings if self.remote else ())],
             errors=list(self.runner.failures),
             entries=list({entry.slot: entry for entry in entries}.values()),
         )
         self._written = True
-        write_run(self.store, file)
+        self._file = write_run(self.store, file)
         return file
+
+
+def _remote_of(options: RunOptions, store: Store) -> "RemoteCache | None":
+    url, weights = RemoteUrl.chosen(options.get("remote")), options.get("upload_weights", False)
+    upload, dry_run = weights or options.get("upload", False), options.get("dry_run", False)
+    if url is None:
+        if upload:
+            raise InputError(f"There is no remote to upload to. Give --remote, or set {VARIABLE}.")
+        return None
+    from lossbook.store.remote.cache import RemoteCache
+
+    url.require_apart(store)
+    return RemoteCache(url, store, upload=upload and not dry_run, weights=weights, dry_run=dry_run)

@@ -91,6 +91,18 @@ class Runner(ABC):
         """Whether a call of one item is cached, for a job that could use either of two."""
         return self._find(call) is not None
 
+    def look_up(self, *calls: Call) -> None:
+        """Bring in what the remote has, for a job that could use any of these calls for each of their items."""
+        if self.cache.remote:
+            self._look_up(*(call.split() for call in calls))
+
+    def _look_up(self, *choices: list[Call]) -> None:
+        rows = zip(*choices, strict=True) if self.cache.remote else ()
+        left = [row for row in rows if not any(map(self._find, row))]
+        for index in range(len(choices)):
+            self.records.update(self.cache.look_up([row[index] for row in left]))
+            left = [row for row in left if row[index].key not in self.records]
+
     def export(self, artifact: Stored, target: Path) -> None:
         if not is_copy(artifact, target):
             export(self.cache.store, artifact, target)

@@ -92,7 +92,7 @@ def _work(run: Run, planner: Planner) -> Outcome:
 
     options = run.request.options
     run.flow_run_id, run.schedule = flow.identity()
-    with Tasks(run.store, options.get("dask"), options.get("workers")) as tasks:
+    with Tasks(options.get("dask"), options.get("workers")) as tasks:
         if not planner.unfinished:  # as most scheduled runs are, so they must leave little in Prefect's database
             tasks.cached(run.jobs[0].label if len(run.jobs) == 1 else f"all {len(run.jobs):,} jobs")
             return run.publish()

@@ -38,10 +38,9 @@ def checked_parts(runner: Runner, base: ModelFiles, calibration: Stored, name: s
         theirs = next((one.output for one in in_this_run if one.facts["digest"] == digest), None)
         theirs = theirs or vocabulary_table(runner.cache.store, digest)
         call = theirs and match_vocabularies(reference=theirs, other=ours.table, padded=True)
-        if (
-            not (theirs and call and (runner.has(call) or runner.cache.store.has(theirs)))
-            or runner(call).facts["differing"]
-        ):
+        store = runner.cache.store
+        is_known = theirs and (store.has(theirs) or store.let_go(theirs.file) == "remote")
+        if not (call and (runner.has(call) or is_known)) or runner(call).facts["differing"]:
             raise InputError(
                 f"The set {name} was tokenized with another vocabulary than that of {base.name}. "
                 f"Build it with --tokenizer {base.name}."

@@ -124,6 +124,8 @@ class Evaluation:
         with windows.naming_a_bad_one(runner), self.summing(runner, windows):
             losses = self._losses(runner, windows.record.pieces, windows.trim)
         summarized = partial(self._summary, windows, [record.output for record in losses])
+        if not per_token:
+            runner.look_up(summarized(per_token=True), summarized(per_token=False))
         summary = runner(summarized(per_token=per_token or runner.has(summarized(per_token=True))))
         runner.need(*(summary.made if per_token else [summary.output]) if hand_out else ())
         # Not by `note`, which in a comparison would make them the other model's warnings too.
@@ -181,7 +183,8 @@ class Evaluation:
         if not self.data.options.get("sums_only"):
             return runner.each(scoring(shards=shards, per_token=True))
         # A shard whose per-token values are cached has its sums among them.
-        lean, full = (scoring(shards=shards, per_token=per_token).split() for per_token in (False, True))
+        runner.look_up(*(either := [scoring(shards=shards, per_token=per_token) for per_token in (False, True)]))
+        lean, full = (call.split() for call in either)
         is_full = [not runner.has(one) and runner.has(other) for one, other in zip(lean, full, strict=True)]
         found = {}
         for per_token in sorted(set(is_full), reverse=True):  # the hits first, as a plan looks no further than a miss

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from lossbook.api.models import RegisteredModel, register
     from lossbook.api.project import Run, run
     from lossbook.api.quantization import QuantizedModel, quantize
+    from lossbook.api.remote import Transfer, pull, push
     from lossbook.api.scores import Comparison, Score, compare, evaluate
     from lossbook.api.session import Session
     from lossbook.api.sweeps import Sweep, sweep
@@ -39,12 +40,15 @@ __all__ = [
     "TokenDataset",
     "TokenFile",
     "Trace",
+    "Transfer",
     "calibrate",
     "check",
     "compare",
     "connect",
     "decode",
     "evaluate",
+    "pull",
+    "push",
     "quantize",
     "register",
     "run",
@@ -65,6 +69,7 @@ _MODULES = {
     "models": ("RegisteredModel", "register"),
     "quantization": ("QuantizedModel", "quantize"),
     "scores": ("Comparison", "Score", "compare", "evaluate"),
+    "remote": ("Transfer", "pull", "push"),
     "session": ("Session",),
     "sweeps": ("Sweep", "sweep"),
     "tokens": ("TokenFile", "decode", "tokenize"),

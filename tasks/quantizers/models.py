@@ -24,6 +24,7 @@ from lossbook.tasks.quantizers.process import failure
 GGUF = "model.gguf"
 # No score depends on these, but a tool carries them over into its result.
 BESIDE = re.compile(r"(generation|(video_)?(pre)?processor)_config\.json")
+LEAVES = ("trust_remote_code", "allow_pickle", "allow_hub_kernels")
 OF_THE_PLACE = {"name", "location", "folder", "origin", "hashed", "stored", "tokenizer", "adapter", "base", "training"}
 
 
@@ -93,11 +94,12 @@ def model_of(store: Store, record: Record, base: ModelFiles, name: str, origin: 
     def restored(kind: type[Artifact], facts: dict[str, Any]) -> dict[str, Any]:
         known = {one.name: facts[one.name] for one in fields(kind) if one.name in facts}
         values = {key: tuple(value) if isinstance(value, list) else value for key, value in known.items()}
+        # A record may be from a remote, which must not give itself leave to run code.
+        values |= {key: values[key] and getattr(base, key) for key in LEAVES if key in values}
         return values | ours | {"notes": tuple(name + note for note in facts["notes"])}
 
     tokenizer = record.facts["tokenizer"] and TokenizerFiles(**restored(TokenizerFiles, record.facts["tokenizer"]))
-    model = ModelFiles(**restored(ModelFiles, record.facts["model"]), tokenizer=tokenizer, location=location)
-    return replace(model, trust_remote_code=model.trust_remote_code and base.trust_remote_code)
+    return ModelFiles(**restored(ModelFiles, record.facts["model"]), tokenizer=tokenizer, location=location)
 
 
 def _facts(files: ModelFiles | TokenizerFiles) -> dict[str, Any]:

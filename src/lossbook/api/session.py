@@ -6,7 +6,19 @@ from typing import Any, Generic, Self, TypeVar, cast
 
 import duckdb
 
-from lossbook.api import calibration, catalog, filters, models, project, quantization, scores, sweeps, tokens, traces
+from lossbook.api import (
+    calibration,
+    catalog,
+    filters,
+    models,
+    project,
+    quantization,
+    remote,
+    scores,
+    sweeps,
+    tokens,
+    traces,
+)
 from lossbook.flows.runtime import session
 from lossbook.flows.runtime.guest import as_guest
 from lossbook.flows.runtime.options import Spec
@@ -50,6 +62,8 @@ class Session:
     sql = _Method(catalog.sql)
     register = _Method(models.register)
     run = _Method(project.run)
+    push = _Method(remote.push)
+    pull = _Method(remote.pull)
 
     def __init__(self, store: Spec | None = None) -> None:
         self.store = Store.find(store).root

@@ -18,7 +18,7 @@ from lossbook.store.errors import InputError, LossbookError
 
 # Each is the function `command` in the module of its name.
 COMMANDS = """demo eval compare calib tokenize decode trace filter check sql lineage quantize sweep register report
-    init run serve verify gc merge forget""".split()  # noqa: SIM905
+    init run serve verify gc merge push pull forget""".split()  # noqa: SIM905
 
 
 def make_app(chosen: str | None = None) -> typer.Typer:

@@ -160,3 +160,15 @@ def test_a_project_sweeps_on_dask_and_the_command_then_finds_it_cached(sweep, cl
 )
 def test_a_wrong_grid_is_refused_before_any_work(sweep, cli, more, recipe, message):
     assert message in sweep(*more, recipes=[recipe], how=cli.refuses) and not Path("calls").exists()
+
+
+def test_a_sweep_is_a_hit_through_a_remote_that_has_no_weights(sweep, cli):
+    first = sweep("--seeds", 2, "--remote", "team", "--upload", recipes=["good.toml"])
+    made = calls()
+    assert not list(Store(Path("team")).objects(WEIGHTS))
+    again = sweep("--seeds", 2, "--remote", "team", "--store", "new", recipes=["good.toml"])
+    assert (again["steps"]["computed"], calls()) == (0, made)
+    assert again["results"][0]["kl_mean"] == first["results"][0]["kl_mean"]
+    cli("pull", "team", "--light", "--only", "alpha*", "--store", "laptop")
+    for query in ("SELECT recipe, kl_mean FROM sweeps", "SELECT model, kl_low, overlap FROM comparisons ORDER BY ALL"):
+        assert cli.sql(query, "--store", "laptop") == cli.sql(query)

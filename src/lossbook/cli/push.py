@@ -1,0 +1,50 @@
+"""The command `push`."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from lossbook.cli.options import Json, with_options
+from lossbook.cli.output import as_json, complain, size
+from lossbook.flows.runtime.terminal import visible
+from lossbook.flows.runtime.transfer_options import PushOptions
+
+if TYPE_CHECKING:
+    from lossbook.store.remote.transfer import Transfer
+
+Url = Annotated[
+    str | None,
+    typer.Argument(metavar="URL", help="An fsspec URL or a folder. Default: LOSSBOOK_REMOTE, else the project file's."),
+]
+
+
+@with_options(PushOptions)
+def command(url: Url = None, json: Json = False, **options: Any) -> None:
+    """Upload what a remote lacks. That includes the corpus's text and tokens, but no model weights unless asked.
+
+    \b
+    Example:
+      lossbook push s3://team/lossbook
+    """
+    from lossbook.flows.jobs import remote
+    from lossbook.flows.project.remote import with_project
+
+    chosen, options = with_project(url, options)
+    done = remote.push(chosen, **options)
+    done.notes += [f"{done.left_out:,} files of model weights stay here. --weights uploads them."] * bool(done.left_out)
+    what = f"{'Would push' if options['dry_run'] else 'Pushed'} {counts(done)} to {done.remote}."
+    show(done, what, "Run the commands that made them again.", json=json)
+
+
+def counts(done: "Transfer") -> str:
+    return f"{done.runs:,} runs, {done.records:,} records and {done.objects:,} objects ({size(done.bytes)})"
+
+
+def show(done: "Transfer", what: str, remedy: str, *, json: bool) -> None:
+    print(as_json(asdict(done)) if json else visible(what), flush=True)
+    for note in done.notes:
+        complain(note, label="note")
+    if done.damaged:
+        complain(f"Left out {len(done.damaged):,} damaged or malformed files, such as {done.damaged[0]}. {remedy}")
+        raise typer.Exit(1)

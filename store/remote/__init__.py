@@ -1,0 +1,1 @@
+"""A cache that a team shares: an object store, or a folder, that holds only immutable files."""

@@ -1,0 +1,266 @@
+"""The remote with steps that need no model, against a folder."""
+
+import json
+import shutil
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from lossbook import InputError
+from lossbook.store import journal
+from lossbook.store.cache import Cache
+from lossbook.store.folder import GoneError, Store
+from lossbook.store.records import all_records, doubt_mark
+from lossbook.store.remote import cache, files, objects, records
+from lossbook.store.remote.cache import RemoteCache
+from lossbook.store.remote.files import Remote
+from lossbook.store.remote.transfer import Push, pull
+from lossbook.store.remote.url import RemoteUrl
+from lossbook.store.runs import RunFile, write_run
+from lossbook.store.verify import verify
+
+from toy_steps import do, put_text, shout, spell
+
+HELLO = spell(text="hello")
+
+
+@pytest.fixture
+def team(tmp_path):
+    return tmp_path / "team"
+
+
+@pytest.fixture
+def ours(tmp_path):
+    return Store(tmp_path / "ours").create()
+
+
+@pytest.fixture
+def theirs(tmp_path):
+    return Store(tmp_path / "theirs").create()
+
+
+def pushed(store, url, **options):
+    return Push(store=store, remote=Remote(RemoteUrl.of(url), 30), **options).everything()
+
+
+def pulled(store, url, **options):
+    (remote := Remote(RemoteUrl.of(url), 30)).open()
+    return pull(store, remote, lambda run: None, **options)
+
+
+def reading(store, url, *, upload=False, **policy):
+    remote = RemoteCache(RemoteUrl.of(url), store, upload=upload)
+    return Cache(replace(store, fetch=remote.fetch), "reader", remote=remote, **policy)
+
+
+def shouts(store, count):
+    return shout(texts=[put_text(store, "text", f"word {index}") for index in range(count)])
+
+
+def rewrite(path, change):
+    """Under the name that its new bytes deserve."""
+    content = change(json.loads(path.read_bytes()))
+    content = content if isinstance(content, bytes) else journal.encoded(content)
+    path.unlink()
+    path.with_name(f"{path.name.partition('-')[0]}-{journal.id_for(content)}.json").write_bytes(content)
+
+
+def counted(monkeypatch, method):
+    calls, real = [], getattr(Remote, method)
+    monkeypatch.setattr(Remote, method, lambda *given, **more: calls.append(given[1]) or real(*given, **more))
+    return calls
+
+
+def test_many_items_cost_one_listing_and_one_pack_and_only_those_asked_for_are_kept(ours, theirs, team, monkeypatch):
+    do(theirs, call := shouts(theirs, 40))
+    pushed(theirs, team)
+    listings, reads = counted(monkeypatch, "sizes"), counted(monkeypatch, "read")
+    assert len(reading(ours, team).look_up(call.split()[5:35])) == 30
+    assert len(listings) == 1 and [name.partition("/")[0] for name in reads] == ["remote.json", "packs"]
+    assert len(list(all_records(ours))) == 30 and not list(ours.objects()) and not verify(ours).damage
+
+
+def test_partly_shared_work_is_found_even_without_its_pack(ours, theirs, team):
+    calls = shouts(theirs, 30).split()
+    Cache(theirs, "first").perform(calls[3::2])
+    pushed(theirs, team)
+    next(team.glob("packs/*/*")).write_bytes(b"nonsense")
+    assert reading(ours, team).look_up(calls).keys() == {call.key for call in calls[3::2]}
+
+
+def test_the_newest_record_answers_and_force_asks_nothing(ours, theirs, team):
+    for force in (False, True):
+        newest = do(theirs, call := shouts(theirs, 3), force=force)
+        pushed(theirs, team)
+    assert not reading(ours, team, force=True).look_up(call.split())
+    assert {one.id for one in reading(ours, team).look_up(call.split()).values()} == {one.id for one in newest}
+
+
+def test_another_librarys_result_is_named_and_taken_only_when_asked(ours, theirs, team):
+    do(theirs, HELLO)
+    pushed(theirs, team)
+    newer = replace(HELLO, libraries={"words": "2"})
+    assert not (strict := reading(ours, team)).look_up([newer])
+    assert "--reuse-across-versions" in strict.why_missing(newer)
+    assert reading(ours, team, across_versions=True).look_up([newer])
+
+
+@pytest.mark.parametrize("content", [b"jello", b"he", b"", None])
+def test_a_bad_object_is_a_miss_with_a_warning_and_the_next_upload_repairs_it(ours, theirs, team, content):
+    (record,) = do(theirs, HELLO)
+    pushed(theirs, team)
+    path = team / record.output.file
+    path.unlink() if content is None else path.write_bytes(content)
+    (first := reading(ours, team)).look_up([HELLO])
+    with pytest.raises(GoneError):
+        first.store.need(record.output)
+    (warning,) = first.remote.warnings
+    assert record.output.file in warning and not list(ours.objects())
+    again = replace(first, needed=frozenset([record.output.file]))
+    assert not again.look_up([HELLO]) and again.perform([HELLO])
+    pushed(ours, team)
+    assert path.read_bytes() == b"hello"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda body: body | {"output": body["output"] | {"file": "../escaped.txt"}},
+        lambda body: body | {"output": body["output"] | {"size": "5"}},
+        lambda body: body | {"run_id": "../../escaped"},
+        lambda body: body | {"parameters": {"text": "other", "times": 1}},
+        lambda body: body | {"key": "0" * 64},
+        lambda body: body | {"created_at": "yesterday"},
+        lambda body: body | {"facts": []},
+        lambda body: body | {"more": 1},
+        lambda body: body | {"facts": {"long": "x" * 5000}},
+        lambda body: b'{"step":"x",' + journal.encoded(body)[1:],
+        lambda body: json.dumps(body, indent="\t").encode(),
+        lambda body: b"[" * 3000,
+        lambda body: b"",
+    ],
+)
+def test_a_malformed_or_oversized_record_is_refused(ours, theirs, team, change, monkeypatch):
+    monkeypatch.setattr(records, "MAX_JSON_BYTES", 4000)
+    do(theirs, HELLO)
+    pushed(theirs, team)
+    rewrite(next(team.glob("records/*/*/*")), change)
+    assert not (reader := reading(ours, team)).look_up([HELLO])
+    assert "malformed" in reader.remote.warnings[0]
+    assert len(pulled(ours, team).damaged) == 1
+    assert not list(all_records(ours)) and not list(team.parent.glob("escaped*"))
+
+
+@pytest.mark.parametrize(
+    "change", [{"entries": "../../store.json"}, {"entries": [{"kind": 1}]}, {"finished_at": "never"}, {"notes": 3}]
+)
+def test_a_malformed_run_is_refused(ours, theirs, team, change):
+    now = journal.now()
+    write_run(theirs, RunFile(id="a", command="x", status="done", started_at=now, finished_at=now, host="", version=""))
+    pushed(theirs, team)
+    rewrite(next(team.glob("runs/merged/*/*/*")), lambda body: body | change)
+    assert len(pulled(ours, team).damaged) == 1 and not list(journal.names(ours, "runs"))
+
+
+def test_damaged_and_doubted_results_stay_at_home_with_what_rests_on_them(ours, team):
+    (damaged,), (doubted,), (sound,) = (do(ours, spell(text=text)) for text in ("one", "two", "six"))
+    do(ours, shout(texts=[doubted.output]))
+    (path := ours.root / damaged.output.file).unlink()
+    path.write_text("uno")
+    doubt_mark(ours, next(name for name in journal.names(ours, "records") if doubted.id in name)).touch()
+    done = pushed(ours, team)
+    assert done.damaged == [damaged.output.file] and "3 records stay here" in done.notes[-1]
+    assert [json.loads(path.read_bytes())["key"] for path in team.glob("records/*/*/*")] == [sound.key]
+    assert list(team.glob("objects/*/*/*")) == [team / sound.output.file]
+
+
+def test_a_stopped_push_leaves_no_cut_file_and_no_record_without_its_object_and_resumes(ours, team, monkeypatch):
+    from fsspec.implementations.local import LocalFileSystem
+
+    do(ours, shouts(ours, 6))
+    real, turns = LocalFileSystem.pipe_file, iter(range(100))
+
+    def cut(self, path, content):
+        real(self, path, content if (is_whole := next(turns) != 3) else content[:2])
+        if not is_whole:
+            raise OSError("the mount is gone")
+
+    with monkeypatch.context() as patch, pytest.raises(files.RemoteError, match="the mount is gone"):
+        patch.setattr(LocalFileSystem, "pipe_file", cut)
+        patch.setattr(files, "THREADS", 1)
+        pushed(ours, team)
+    there = list(Store(team).objects())
+    assert 2 <= len(there) < 6 and not any(map(Store(team).is_damaged, there)) and not (team / "records").exists()
+    assert (done := pushed(ours, team)).objects < 6 and done.records == 6
+    assert (done := pushed(ours, team)).objects == done.records == 0
+
+
+@pytest.mark.parametrize("url", ["{}", "file://{}", "memory://{}", "dir::file://{}"])
+def test_objects_of_many_blocks_go_through_other_file_systems(ours, theirs, team, url, monkeypatch):
+    monkeypatch.setattr(objects, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(objects, "SMALL_BYTES", 100)
+    made = [record.output for text in ("abc" * 1000, "abcd" * 777, "") for record in do(theirs, spell(text=text))]
+    pushed(theirs, url.format(team))
+    assert pulled(ours, url.format(team)).objects == 3
+    ours.check(*made)
+
+
+def test_weights_go_only_when_asked(ours, theirs, team, monkeypatch):
+    monkeypatch.setattr(objects, "WEIGHT_KINDS", ("text",))
+    do(theirs, HELLO)
+    assert (done := pushed(theirs, team)).left_out == done.records == 1 and not done.objects
+    assert "missing from the remote" in pulled(ours, team).notes[0] and not verify(ours).damage
+    assert pushed(theirs, team, weights=True).objects == pulled(ours, team).objects == 1
+
+
+def test_a_store_of_the_first_release_goes_through_whole(ours, team, tmp_path):
+    old = Store(shutil.copytree(Path(__file__).parents[1] / "format-1", tmp_path / "old")).create()
+    assert not pushed(old, team, weights=True).damaged and not pulled(ours, team).damaged
+    assert {one.id for one in all_records(ours)} == {one.id for one in all_records(old)}
+    assert len(list(journal.names(ours, "runs"))) == len(list(journal.names(old, "runs")))
+    assert (done := pulled(old, team)).runs == done.records == pushed(ours, team).runs == 0
+
+
+def test_a_newer_format_and_a_store_are_refused(ours, theirs, team):
+    with pytest.raises(InputError, match="is a store"):
+        pushed(ours, theirs.root)
+    team.mkdir()
+    (team / "remote.json").write_text('{"format": 99}')
+    for use in (lambda: pushed(ours, team), lambda: reading(ours, team).look_up([HELLO])):
+        with pytest.raises(InputError, match=r"has format 99.*Upgrade lossbook"):
+            use()
+
+
+def test_a_remote_that_falls_silent_is_waited_for_once(ours, theirs, team, monkeypatch):
+    from fsspec.implementations.local import LocalFileSystem
+
+    do(theirs, HELLO)
+    pushed(theirs, team)
+    monkeypatch.setattr(cache, "PATIENCE_SECONDS", 0.2)
+    reader, asked, over = reading(ours, team, upload=True), [], threading.Event()
+    monkeypatch.setattr(LocalFileSystem, "find", lambda *given, **_: asked.append(given) or over.wait())
+    for call in (HELLO, spell(text="more")):
+        assert not reader.look_up([call]) and reader.perform([call])
+    assert not reader.remote.drained() and len(asked) == 1
+    over.set()
+    (warning,) = reader.remote.warnings
+    assert "did not answer" in warning and "goes on here" in warning
+
+
+def test_a_remote_that_refuses_uploads_is_still_read(ours, theirs, team, monkeypatch):
+    from fsspec.implementations.local import LocalFileSystem
+
+    def refuse(*_):
+        raise PermissionError(13, "Permission denied")
+
+    do(theirs, HELLO)
+    pushed(theirs, team)
+    monkeypatch.setattr(LocalFileSystem, "pipe_file", refuse)
+    reader = reading(ours, team, upload=True)
+    for text in ("new", "newer"):
+        assert reader.perform([spell(text=text)]) and not reader.remote.drained()
+    assert reader.look_up([HELLO])
+    (warning,) = reader.remote.warnings
+    assert "cannot be written to" in warning

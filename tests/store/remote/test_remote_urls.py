@@ -1,0 +1,50 @@
+from pathlib import Path
+from urllib.parse import quote
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lossbook import InputError
+from lossbook.store.remote.url import RemoteUrl
+
+FORMS = ["s3://me:{}@team/x", "ftp://me:{}@team/x", "s3://team/x?secret={}", "simplecache::s3://me:{}@team/x"]
+
+
+@given(st.sampled_from(FORMS), st.text("ab/+:@?#%&=", max_size=6), st.booleans())
+def test_a_password_is_never_shown_however_it_is_spelled(form, odd, is_quoted):
+    password = f"hunter{odd}sesame"
+    text = form.format(quote(password, safe="") if is_quoted else password)
+    try:
+        url = RemoteUrl.of(text)
+    except InputError as error:
+        assert not is_quoted
+        shown = str(error)
+    else:
+        shown = f"{url} {url!r} {url.scrubbed(f'Could not open {text}')}"
+        assert url.name.endswith("://team/x")
+    assert "hunter" not in shown and "sesame" not in shown
+
+
+def test_a_login_and_a_query_become_storage_options():
+    url = RemoteUrl.of("s3://me:a/b+c%40@team/x?endpoint_url=http://127.0.0.1:9&anon=false&token=t+u")
+    options = {"key": "me", "secret": "a/b+c@", "endpoint_url": "http://127.0.0.1:9", "anon": False, "token": "t+u"}
+    assert url.for_fsspec() == ("s3://team/x", options)
+
+
+def test_a_librarys_message_loses_the_environments_secrets_too(monkeypatch):
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "sesame-token")
+    assert RemoteUrl.of("s3://team").scrubbed("Invalid header b'sesame-token'") == "Invalid header b'***'"
+
+
+@pytest.mark.parametrize(
+    "text", ["reference::s3://a", "dask://a", "sftp://host/a", "s3://a?endpoint_url=b", "s3://k:s@a", "zip://::x.zip"]
+)
+def test_a_project_file_may_name_only_a_plain_remote(text):
+    with pytest.raises(InputError, match="plain s3"):
+        RemoteUrl.in_file(text, Path("/project/lossbook.toml"))
+
+
+def test_a_project_files_folder_is_relative_to_it():
+    assert str(RemoteUrl.in_file("cache", Path("/project/lossbook.toml"))) == "/project/cache"
+    assert str(RemoteUrl.in_file("s3://team/a/b", Path("lossbook.toml"))) == "s3://team/a/b"
