@@ -117,6 +117,10 @@ class Quantization:
             )
             warnings.append(f"the calibration set {calibration[1]} was not used: {what}.")
             calibration = None
+        if calibration and calibration[0].file in runner.cache.needed and not runner.cache.store.has(calibration[0]):
+            raise InputError(
+                f"The set {calibration[1]} is no longer in the store. Build it again with `lossbook calib`."
+            )
         parts = checked_parts(runner, self.base, *calibration) if calibration else None
         if self.quantizer == "llama.cpp":
             record, more = self._gguf(runner, parts)

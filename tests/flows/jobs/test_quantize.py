@@ -256,3 +256,23 @@ def test_a_record_cannot_name_a_file_outside_its_models_folder(tmp_path):
     for name in ("../x", "/x"):
         with pytest.raises(lossbook.LossbookError, match="outside"):
             folder_of(Store(tmp_path), ((name, None),))
+
+
+@in_ci
+def test_a_set_that_gc_took_is_built_again_from_a_recipe_and_else_asked_for(quantize, cli):
+    words = "tool.py {base} {out} {calibration}"
+    cli("calib", "concat", "--tokenizer", "alpha", *ROWS, "--name", "s")
+    cli("gc", "--older-than", 0)
+    assert "Build it again" in quantize("--calibration", "s", words=words, how=cli.refuses)
+    quantize("--calibration", "concat", *ROWS, words=words)
+    assert calls() == 1
+
+
+@pytest.mark.slow
+def test_workers_quantize_and_load_the_model_from_the_store(quantize, cli, as_flow):
+    write_project()
+    cli("run", "--allow-commands", "--workers", 1)
+    cli("gc", "--weights")
+    write_project(limit=3)
+    cli("run", "--allow-commands", "--workers", 1)
+    assert calls() == 2 and all(0 < row["kl_mean"] < 0.01 for row in cli.sql("SELECT kl_mean FROM comparisons"))

@@ -152,6 +152,14 @@ def test_rows_that_start_with_bos_are_measured_whole(quantize):
     assert newest("measure_importance").facts["rows_back"] == 3
 
 
+def test_a_set_of_the_original_tokenizer_fits_a_gguf_that_pads_its_vocabulary(quantize, cli):
+    model = AutoModelForCausalLM.from_pretrained(tiny.make_model(Path("wide"), vocab_size=352))
+    write_gguf("wide.gguf", model, tokenizer=tiny.make_tokenizer())
+    cli("calib", "mix.toml", "--tokenizer", "wide", "--name", "rows")
+    assert quantize("Q4_0", "--calibration", "rows", base="wide.gguf")["results"][0]["calibration"] == "rows"
+    assert steps()["match_vocabularies"] == 1
+
+
 def test_experts_that_saw_no_token_are_told_of(quantize):
     torch.manual_seed(0)
     shape = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
