@@ -22,6 +22,7 @@ LOAD = """
     )
 """
 NUMBER, META = "_lossbook_row", "_lossbook_meta"
+TEXT_HINT = "\nOne cell that is no number makes its column text. In TRY_CAST(column AS DOUBLE) such cells are NULL."
 WHOLE = r"(0|[1-9]\d*)"  # 007 is text
 NUMERIC = {"HUGEINT": rf"(-?{WHOLE})?", "DOUBLE": rf"(-?({WHOLE}(\.\d*)?|\.\d+)([eE][-+]?\d+)?)?"}
 
@@ -68,6 +69,7 @@ def rows_where(
                 return [number for (number,) in connection.execute("FROM query(?)", [query]).fetchall()]
             except duckdb.Error as error:
                 problem = str(error).split("\n\nLINE ")[0].split("\nCandidate bindings")[0].strip()
+                problem += TEXT_HINT if "type VARCHAR" in problem else ""
                 raise InputError(
                     f"--where: {problem}\nIt can use the source's columns ({', '.join(sorted(names)[:50])}) and the "
                     f"figures ({', '.join(figures)}), and read nothing else."

@@ -111,6 +111,7 @@ def test_a_condition_sees_columns_and_figures_and_nothing_else(tmp_path):
     (tmp_path / "own.txt").write_text("x")
     for condition, message in [
         ("tokens > 4", "Ambiguous"),
+        ("zip > 4", "TRY_CAST"),
         ("yaer > 1", r"columns \(Year, a, tokens, zip\) and the figures"),
         (f"EXISTS (FROM read_text('{tmp_path}/own.txt'))", "read nothing else"),
     ]:
