@@ -9,10 +9,11 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from made_up import Corpus, skewed
 from workbench import lossbook, megabytes, workbench
 
 from lossbook.catalog.queries import connect
+
+from made_up import Corpus, skewed
 
 DOCUMENTS, TRIALS = 1_000_000, 400
 KL = {"a": 0.06, "b": 0.05}  # and each model's loss is that much above the reference's

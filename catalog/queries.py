@@ -94,6 +94,7 @@ def users_rows(store: Store, query: str) -> Iterator[tuple[list[str], Iterator[l
     root = store.root.as_posix() + "/"
     with gc_paused(store.root), connect_checked(store, query) as connection:
         # DuckDB checks a view's file pattern as it is written, with the path's own brackets and stars escaped.
+        objects.warn_of_sums_only(store, connection, query)
         lock_down(connection, root, glob.escape(root))
         try:
             statements = connection.extract_statements(query)
@@ -125,4 +126,6 @@ def _explained(error: duckdb.Error) -> LossbookError:
         )
     if "/objects/" in message:
         return LossbookError(f"{message}\nA file of the store seems damaged. Run `lossbook verify`.")
+    if isinstance(error, duckdb.InvalidInputException):  # as our macros raise, with remedies of their own
+        return InputError(message.removeprefix("Invalid Input Error: "))
     return InputError(f"{message}\nList the views with: lossbook sql 'SHOW TABLES'")

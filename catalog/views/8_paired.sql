@@ -22,18 +22,18 @@ WHERE CASE WHEN a.setting = b.setting THEN true ELSE error(format(
     'length and tokenizer, which gives them one `setting`. Across tokenizers, compare bits_per_byte.', a.title, b.title
 )) END;
 
+-- They are counted anew, as one source may have empty documents that the other lacks.
+CREATE MACRO internal.scored_units(score_ids) AS TABLE
+SELECT tokens, nll_sum, row_number() OVER (ORDER BY unit) AS place FROM internal.unit_nll(score_ids) WHERE tokens > 0;
+
 CREATE MACRO paired(score_a, score_b) AS TABLE
 WITH pair AS MATERIALIZED (
     FROM internal.pair(score_a, score_b)
-), units AS MATERIALIZED (
-    -- One source may have empty documents that the other lacks.
-    SELECT score_id, tokens, nll_sum, row_number() OVER (PARTITION BY score_id ORDER BY unit) AS place
-    FROM internal.unit_nll((SELECT [a.score_id, b.score_id] FROM pair)) WHERE tokens > 0
 ), losses AS (
     SELECT count(*) AS units, sum(x.tokens) AS tokens, bool_and(x.nll_sum = y.nll_sum) AS is_identical,
         internal.mean(x.tokens, x.nll_sum - y.nll_sum) AS difference
-    FROM (FROM units WHERE score_id = (SELECT a.score_id FROM pair)) x
-    JOIN (FROM units WHERE score_id = (SELECT b.score_id FROM pair)) y ON x.place = y.place AND x.tokens = y.tokens
+    FROM internal.scored_units((SELECT [a.score_id] FROM pair)) x
+    JOIN internal.scored_units((SELECT [b.score_id] FROM pair)) y ON x.place = y.place AND x.tokens = y.tokens
 ), shared AS (
     SELECT e.reference_score_id, arg_max(e.body ->> 'reference', (e.is_current, e.run_at)) AS reference
     FROM internal.entries e, pair WHERE e.kind = 'comparison' AND e.score_id IN (a.score_id, b.score_id)

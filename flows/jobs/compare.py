@@ -1,7 +1,6 @@
 """`compare`: how far each model is from a reference, on the reference's windows."""
 
 import contextlib
-import math
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -23,6 +22,7 @@ from lossbook.flows.runtime.options import (
 from lossbook.flows.runtime.request import Request
 from lossbook.flows.runtime.runner import Job, Runner, possible
 from lossbook.flows.stages.checkpoints import Experiments
+from lossbook.flows.stages.gates import check_column, check_limits, gated
 from lossbook.flows.stages.overlap import overlap_entries
 from lossbook.flows.stages.scores import Evaluation, at_step, data_for, named_models
 from lossbook.flows.stages.tokens import Vocabulary, vocabulary_of
@@ -47,23 +47,6 @@ from lossbook.tasks.steps.comparisons import (
     reference_head,
     reference_states,
 )
-
-
-def check_limits(limits: LimitOptions) -> None:
-    for flag, value in (("--max-kl", limits.get("max_kl")), ("--max-increase", limits.get("max_increase"))):
-        if value is not None and not (math.isfinite(value) and (value >= 0 or flag != "--max-kl")):
-            raise InputError(f"{flag} is {value}, which no model could meet. Give a number, for KL 0 or more.")
-
-
-def _breaches(limits: LimitOptions, row: dict[str, Any]) -> list[str]:
-    kl, ratio = (math.nan if row[name] is None else row[name] for name in ("kl_mean", "ratio"))
-    found, increase = [], 100 * (ratio - 1)
-    # NaN is neither above nor within a limit, and must not pass.
-    if (limit := limits.get("max_kl")) is not None and not kl <= limit:
-        found.append(f"its mean KL is {kl:.4g}, above the limit of {limit:g}")
-    if (limit := limits.get("max_increase")) is not None and not increase <= limit:
-        found.append(f"its perplexity is {increase:+.3g}%, above the limit of {limit:g}%")
-    return [f"{row['model']} against {row['reference']} on {row['dataset']}: {text}." for text in found]
 
 
 @dataclass(frozen=True)
@@ -146,7 +129,7 @@ class Comparison:
             return [*entries, entry, *_overlap(runner, windows, model)]
 
         label = f"{model.model.name} against {reference.model.name} on {reference.data.source.name}"
-        return Job(label=label, work=work, slot=slot, inputs=digests, breaches=partial(_breaches, self.limits))
+        return gated(Job(label=label, work=work, slot=slot, inputs=digests), reference.data, self.limits)
 
     def _as_eval_names_it(self, runner: Runner, windows: Windows, model: Evaluation) -> tuple[Evaluation, Windows]:
         """A score on the reference's windows may stand for the model's own only if its tokenizer gives the same."""
@@ -275,7 +258,8 @@ def checkpoint_jobs(
     """Each model against the `previous` or the `best` checkpoint of its experiment, on one source."""
 
     def evaluation(model: ModelFiles) -> Evaluation:
-        return as_reference(model, data_of(model), options, models)
+        check_column(data := data_of(model), options)
+        return as_reference(model, data, options, models)
 
     def comparison(reference: Evaluation, model: ModelFiles) -> list[Job]:
         pair = Comparison(reference, [compared(model, reference, options)], options, "out" in options)

@@ -9,6 +9,7 @@ from lossbook.flows.runtime.inputs import Inputs
 from lossbook.flows.runtime.options import EvalOptions, Spec, checked, listed
 from lossbook.flows.runtime.request import Outcome, Request
 from lossbook.flows.runtime.runner import Job
+from lossbook.flows.stages.gates import check_limits, gated
 from lossbook.flows.stages.scores import Evaluation, at_step, data_for, named_models
 from lossbook.store.errors import InputError
 from lossbook.store.exports import check_target
@@ -19,13 +20,14 @@ from lossbook.tasks.sources.locate import Source
 def eval_request(models: Sequence[Spec | ModelFiles], data: Sequence[Spec | Source], **given: Any) -> Request:
     options = checked(given, EvalOptions)
     output = ScoreFile(options)
+    check_limits(options)
 
     def jobs(inputs: Inputs) -> Iterator[Job]:
         sources = output.checked_sources(inputs, data)
         for model in at_step(named_models(inputs, models, listed(options.get("name"))), options):
             for source in sources:
                 evaluation = Evaluation.of(model, data_for(inputs, model, source, options), options)
-                yield evaluation.job(hand_out="out" in options)
+                yield gated(evaluation.job(hand_out="out" in options), evaluation.data, options)
 
     arguments = {"models": models, "data": data}
     return Request(command="eval", options=options, arguments=arguments, jobs=jobs, deliver=output.write)

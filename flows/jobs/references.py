@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from lossbook.flows.runtime.inputs import Inputs
@@ -64,7 +64,8 @@ class References:
     def _previous(self, model: ModelFiles, experiment: str, earlier: list[Known]) -> list[Job]:
         if not earlier:
             self.inputs.notes.append(f"{model.name} is the first checkpoint of {experiment}, and has no previous one.")
-            return [self.evaluation(model).job(hand_out=self.hand_out)]
+            alone = self.evaluation(model)  # its perplexity is still held to the limit
+            return [replace(alone.job(hand_out=self.hand_out), breaches=self.comparison(alone, model)[-1].breaches)]
         last = [one for one in earlier if one.step == earlier[-1].step]
         found = {one.digest: one for one in map(self.experiments.weights, reversed(last)) if one}
         if len(found) > 1:

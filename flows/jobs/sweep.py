@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lossbook.flows.jobs.calib import calibration_job
-from lossbook.flows.jobs.compare import Comparison, as_reference, check_limits
+from lossbook.flows.jobs.compare import Comparison, as_reference
 from lossbook.flows.jobs.eval import ScoreFile
 from lossbook.flows.jobs.quantize import NO_CALIBRATION
 from lossbook.flows.jobs.sweep_cells import Scheme, SeededRecipe, in_sweep_flags
@@ -13,6 +13,7 @@ from lossbook.flows.runtime.options import CalibOptions, Spec, checked, listed, 
 from lossbook.flows.runtime.request import Request
 from lossbook.flows.runtime.runner import Job
 from lossbook.flows.runtime.sweep_options import SweepOptions, SweepSetOptions
+from lossbook.flows.stages.gates import check_limits
 from lossbook.flows.stages.quantization import Quantization
 from lossbook.flows.stages.scores import data_for, named_models
 from lossbook.flows.stages.windows import EvalData

@@ -7,10 +7,10 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, create_model, model_validator
 
-from lossbook.flows.jobs.compare import check_limits
 from lossbook.flows.jobs.filter import check_rule
 from lossbook.flows.jobs.references import KEYWORDS
 from lossbook.flows.runtime.options import (
+    GateOptions,
     LimitOptions,
     ProjectOptions,
     ReadOptions,
@@ -26,6 +26,7 @@ from lossbook.flows.runtime.options import (
 from lossbook.flows.runtime.quantities import parse_duration
 from lossbook.flows.runtime.quantizer_options import QuantizerOptions
 from lossbook.flows.runtime.sweep_options import GridOptions
+from lossbook.flows.stages.gates import check_limits
 from lossbook.store.errors import InputError, suggestion
 from lossbook.tasks.sources.text_files import read_settings_text
 
@@ -83,7 +84,7 @@ class Quantization(_table_of(QuantizerOptions, **{"with": str})):  # type: ignor
     tags: dict[str, str | int | float | bool] = {}  # noqa: RUF012 (pydantic copies it)
 
 
-class Evaluation(_table_of(ScoreOptions)):  # type: ignore[misc]
+class Evaluation(_table_of(ScoreOptions, GateOptions)):  # type: ignore[misc]
     data: Names
     models: Names | None = None  # all
 

@@ -35,6 +35,7 @@ from lossbook.flows.runtime.quantizer_options import QuantizeOptions, QuantizerO
 from lossbook.flows.runtime.request import Outcome, Request
 from lossbook.flows.runtime.runner import Job, Runner
 from lossbook.flows.runtime.sweep_options import SweepOptions
+from lossbook.flows.stages.gates import gated
 from lossbook.flows.stages.quantization import Quantization
 from lossbook.flows.stages.registration import registration
 from lossbook.flows.stages.scores import Evaluation, at_step, data_for, placement_of
@@ -291,9 +292,12 @@ class _Jobs:
             error = InputError(f"{model.name} has no tokenizer files. Add them, or give the evaluation a tokenizer.")
             self._failed.append(_failing(model.name, error, model=(model.name, model.origin)))
             return []
-        return [
-            self._job(model, lambda one: Evaluation.of(one, self._eval_data(table, one, data), self._options).job())
-        ]
+
+        def job(one: ModelFiles) -> Job:
+            evaluation = Evaluation.of(one, self._eval_data(table, one, data), self._options)
+            return gated(evaluation.job(), evaluation.data, table.options)
+
+        return [self._job(model, job)]
 
     def _checkpoint_jobs(self, table: Any, keyword: str, data: str) -> list[Job]:
         options, data_of = (

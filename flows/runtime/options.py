@@ -210,7 +210,14 @@ class ResultOptions(StepOptions, total=False):
     ]
 
 
-class LimitOptions(TypedDict, total=False):
+class GateOptions(TypedDict, total=False):
+    by: Annotated[
+        str | None, Option("Give figures for each value of this column, and hold each to the limits.", "COLUMN")
+    ]
+    max_perplexity: Annotated[float | None, Option("End with status 3 above this perplexity.", "X")]
+
+
+class LimitOptions(GateOptions, total=False):
     max_kl: Annotated[float | None, Option("End with status 3 above this mean KL.", "X")]
     max_increase: Annotated[float | None, Option("End with status 3 if perplexity rises by more.", "PERCENT")]
 
@@ -282,7 +289,7 @@ class ProjectOptions(LoadOptions, RunOptions): ...
 class TraceOptions(ScoreOptions, ReadOptions, ProjectOptions): ...
 
 
-class EvalOptions(ResultOptions, TraceOptions): ...
+class EvalOptions(GateOptions, ResultOptions, TraceOptions): ...
 
 
 class CompareOptions(LimitOptions, ReferenceOptions, EvalOptions): ...

@@ -99,12 +99,12 @@ class Run:
             if gone := {entry.record_id for entry in file.entries if entry.record_id} - sound:
                 raise GoneError(frozenset(f"The record {name}" for name in gone)) from None
             raise
-        rows = {result.entry.slot: result.row for result in results}
+        by_slot = {result.entry.slot: result for result in results}
         warnings = (text for result in results for text in result.row.get("warnings", ()))  # the catalog adds some
         breaches: dict[str, list[str]] = {}
         for job in self.jobs:
             for slot in filter(None, job.found_slots or [job.slot]):
-                if job.breaches and slot in rows and (exceeded := job.breaches(rows[slot])):
+                if job.breaches and slot in by_slot and (exceeded := job.breaches(self.store, by_slot[slot])):
                     breaches.setdefault(slot, []).extend(exceeded)
         outcome = Outcome(
             run_id=file.id,

@@ -10,8 +10,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
+from lossbook.catalog.results import Result
 from lossbook.flows.runtime.failures import explained, is_full_disk
 from lossbook.flows.runtime.unusable import UnusableModels
 from lossbook.store.artifacts import NamedFiles, Stored
@@ -19,7 +20,7 @@ from lossbook.store.cache import Cache
 from lossbook.store.damage import damage_note, set_aside
 from lossbook.store.errors import LossbookError
 from lossbook.store.exports import export, export_model, is_copy
-from lossbook.store.folder import DamagedError, GoneError
+from lossbook.store.folder import DamagedError, GoneError, Store
 from lossbook.store.records import Record
 from lossbook.store.runs import Entry
 from lossbook.store.steps import Call
@@ -38,7 +39,8 @@ class Job:
     slot: str | None = None  # the row that it fills
     found_slots: Sequence[str | None] = ()  # in its place, where only the work finds that out
     inputs: dict[str, str] = field(default_factory=dict)  # digests by the names that they have in that row's entry
-    breaches: Callable[[dict[str, Any]], list[str]] | None = None  # the limits that its row exceeds
+    # Gives the limits that its result exceeds. It adds the breakdown that was asked for to the result's row.
+    breaches: Callable[[Store, Result], list[str]] | None = None
     is_dependent: bool = False  # it reads what the jobs before it found, so it cannot start ahead of them
 
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from lossbook.api.datasets import ResponseDataset, TokenDataset
     from lossbook.api.filters import Selection
     from lossbook.api.filters import filter as filter
+    from lossbook.api.model_cards import model_card
     from lossbook.api.models import RegisteredModel, register
     from lossbook.api.project import Run, run
     from lossbook.api.quantization import QuantizedModel, quantize
@@ -47,6 +48,7 @@ __all__ = [
     "connect",
     "decode",
     "evaluate",
+    "model_card",
     "pull",
     "push",
     "quantize",
@@ -66,6 +68,7 @@ _MODULES = {
     "catalog": ("connect", "sql"),
     "filters": ("Selection", "filter"),
     "checks": ("Check", "check"),
+    "model_cards": ("model_card",),
     "models": ("RegisteredModel", "register"),
     "quantization": ("QuantizedModel", "quantize"),
     "scores": ("Comparison", "Score", "compare", "evaluate"),

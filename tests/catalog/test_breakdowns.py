@@ -6,13 +6,14 @@ from pathlib import Path
 import duckdb
 import numpy as np
 import pytest
-from made_up import Corpus, skewed
 from pytest import approx
 
 from lossbook.catalog.queries import connect, select
 from lossbook.flows.jobs.upkeep import collect
 from lossbook.store.folder import Store
 from lossbook.tasks.scoring.protocols import PROTOCOLS
+
+from made_up import Corpus, skewed
 
 T = {5: 2.57058184, 17: 2.10981558}  # Student's, by degrees of freedom
 ODD = ["two words", "a \"b'", "a.b", "Upper", "tokens", "document", "a/b~0", "$", "0", "域"]

@@ -168,12 +168,12 @@ def rankings(ask):
 
 
 def domains(ask):
-    for page, heading, count in (("docs/sql.md", "Perplexity by domain", 5), ("docs/scoring.md", "By document", 5)):
-        rows = [row for row in ask(page, heading) if row.score_id in ask.result]
-        assert len({(row.score_id, row.domain) for row in rows}) == len(rows) == 2 * count
-        for row in rows:
-            assert row.model == ask.result[row.score_id][0]
-            assert row.perplexity == perplexity(t for t in plain(*ask.result[row.score_id]) if t.domain == row.domain)
+    rows = [row for row in ask("docs/sql.md", "Where did it") if row.score_id in ask.result]
+    by_document = [result for result in ask.result.values() if result[2] != "blocks"]
+    assert len({(row.score_id, row.domain) for row in rows}) == len(rows) == 2 * len(by_document)
+    for row in rows:
+        assert row.model == ask.result[row.score_id][0]
+        assert row.perplexity == perplexity(t for t in plain(*ask.result[row.score_id]) if t.domain == row.domain)
 
 
 def single_tokens(ask):
@@ -200,13 +200,17 @@ def context(ask):
 
 
 def comparisons(ask):
-    rows = ask("docs/sql.md", "Where a quantization")
-    assert len(rows) == 6  # a stream has no domains
+    rows, tails = ask("docs/sql.md", "Where did it"), ask("docs/sql.md", "Where did it")
+    p99 = {(row.score_id, row.domain): row.kl_p99 for row in tails}
+    assert len(rows) == len(p99) == 6  # a stream has no domains
     for row in rows:
         _, kl, same = zip(*(one for one in paired(*ask.result[row.score_id][1:]) if one[0] == row.domain), strict=True)
-        assert (row.kl, row.same_top) == approx((mean(kl), mean(same)), 1e-3)
+        assert (row.kl_mean, row.same_top) == approx((mean(kl), mean(same)), 1e-3)
+        assert p99[row.score_id, row.domain] == approx(float(torch.tensor(kl).quantile(0.99)), 1e-3)
+    (row,), losses = ask("docs/sql.md", "Is A really"), (plain(one, CORPUS, "documents", 512) for one in (W4, SMOL))
+    assert row.loss_difference == approx(mean(a.nll - b.nll for a, b in zip(*losses, strict=True)), abs=1e-4)
     kl = approx(sorted(mean(one[1] for one in paired(*how)) for _, *how in RESULTS[:4]), 1e-3)
-    rows, size = ask("docs/sql.md", "Quality against size"), Path(W4, "model.safetensors").stat().st_size
+    rows, size = ask("docs/sql.md", "The table for my"), Path(W4, "model.safetensors").stat().st_size
     assert sorted(row.kl_mean for row in rows) == kl and len({row.setting for row in rows}) == 4
     assert {(row.reference, row.model, row.size_bytes) for row in rows} == {(SMOL, W4, size)}
     rows = ask("docs/quantize.md", "From a base model")

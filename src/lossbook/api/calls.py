@@ -62,4 +62,4 @@ def outcome_of(request: Request) -> Outcome:
 
 def typed(kind: type[T], result: Result, **more: Any) -> T:
     values = result.row | {"cached": result.entry.cached} | more
-    return kind(**{field.name: values[field.name] for field in fields(kind)})  # type: ignore[arg-type]
+    return kind(**{field.name: values[field.name] for field in fields(kind) if field.name in values})  # type: ignore[arg-type]

@@ -3,10 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Unpack
 
-from lossbook.api.calls import typed
 from lossbook.api.display import Displayed, Table
 from lossbook.api.filters import Selection
-from lossbook.api.scores import Comparison, Score, comparisons_of
+from lossbook.api.scores import Comparison, Score, comparisons_of, scores_of
 from lossbook.api.sweeps import Sweep, sweeps_of
 from lossbook.flows.jobs.filter import selections_of
 from lossbook.flows.project.jobs import project_request
@@ -43,7 +42,7 @@ def run(path: Spec = "lossbook.toml", **options: Unpack[RunProjectOptions]) -> R
         run_id=outcome.run_id,
         computed=outcome.computed,
         cached=outcome.cached,
-        scores=Table(typed(Score, result) for result in outcome.of_kind("score")),
+        scores=scores_of(outcome),
         comparisons=comparisons_of(outcome),
         selections=Table(Selection(**one) for one in selections_of(outcome)),
         sweeps=sweeps_of(outcome),

@@ -50,6 +50,9 @@ class Score(Displayed):
     experiment: str | None = None
     step: int | None = None
     engine: str = "transformers"
+    within_limits: bool = True  # that of `max_perplexity`
+    by: str | None = None
+    breakdown: list[dict[str, Any]] = field(default_factory=list, hash=False)  # the figures for each value of `by`
 
     _hidden = "model_digest dataset_digest nll_sum token_stderr origin"
 
@@ -79,7 +82,7 @@ class Comparison(Displayed):
     delta_p_mean: float
     delta_p_rms: float
     verdict: str
-    within_limits: bool  # those of `max_kl` and `max_increase`
+    within_limits: bool  # those of `max_kl`, `max_increase` and `max_perplexity`
     cached: bool
     warnings: list[str] = field(default_factory=list, hash=False)
     columns: dict[str, Any] | None = field(default=None, hash=False)
@@ -88,8 +91,15 @@ class Comparison(Displayed):
     step: int | None = None
     engine: str = "transformers"
     reference_engine: str = "transformers"
+    kl_low: float | None = None
+    kl_high: float | None = None
+    same_top_low: float | None = None
+    same_top_high: float | None = None
+    overlap: float | None = None
+    by: str | None = None
+    breakdown: list[dict[str, Any]] = field(default_factory=list, hash=False)  # the figures for each value of `by`
 
-    _hidden = "reference_score_id kl_median kl_p90 delta_p_mean origin"
+    _hidden = "reference_score_id kl_median kl_p90 same_top_low same_top_high delta_p_mean origin"
 
 
 @overload
@@ -109,7 +119,7 @@ def evaluate(
         outcome = outcome_of(
             eval_request(models_of(objects, listed(model), version), [objects.data(data)], **objects.options(options))
         )
-    scores = Table(typed(Score, one) for one in outcome.of_kind("score"))
+    scores = scores_of(outcome)
     return scores if isinstance(model, list | tuple) else scores[0]
 
 
@@ -148,6 +158,11 @@ def compare(
         outcome = outcome_of(compare_request(first, models, [objects.data(data)], **objects.options(options)))
     found = comparisons_of(outcome)
     return found if isinstance(model, list | tuple) else next(iter(found), None)
+
+
+def scores_of(outcome: Outcome) -> list[Score]:
+    results = outcome.of_kind("score")
+    return Table(typed(Score, one, within_limits=one.entry.slot not in outcome.breaches) for one in results)
 
 
 def comparisons_of(outcome: Outcome) -> list[Comparison]:

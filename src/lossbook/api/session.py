@@ -10,6 +10,7 @@ from lossbook.api import (
     calibration,
     catalog,
     filters,
+    model_cards,
     models,
     project,
     quantization,
@@ -60,6 +61,7 @@ class Session:
     sweep = _Method(sweeps.sweep)
     filter = _Method(filters.filter)
     sql = _Method(catalog.sql)
+    model_card = _Method(model_cards.model_card)
     register = _Method(models.register)
     run = _Method(project.run)
     push = _Method(remote.push)

@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lossbook.cli.eval import describe, spelled
+from lossbook.cli.cards import Format, print_breakdowns, shown_as
+from lossbook.cli.eval import describe
 from lossbook.cli.options import Data, Json, Models, with_options
 from lossbook.cli.outcomes import carry_out
-from lossbook.cli.output import number, print_columns, print_table
+from lossbook.cli.output import interval, number, print_columns, print_table
 from lossbook.flows.runtime.options import CompareOptions
+from lossbook.flows.runtime.quantities import spelled
 from lossbook.flows.runtime.terminal import visible
 
 if TYPE_CHECKING:
@@ -27,6 +29,7 @@ def command(
     ],
     models: Models,
     data: Data,
+    format: Format = "table",
     json: Json = False,
     **options: Any,
 ) -> None:
@@ -38,7 +41,9 @@ def command(
     """
     from lossbook.flows.jobs.compare import compare_request
 
-    carry_out(compare_request(reference, models, data, **options), show_comparisons, json=json, kinds=("comparison",))
+    words, given = ["compare", reference, *models], {"data": data, **options}
+    show = shown_as(format, show_comparisons, "comparison", words, given, CompareOptions, json=json)
+    carry_out(compare_request(reference, models, data, **options), show, json=json, kinds=("comparison",))
 
 
 def show_comparisons(outcome: "Outcome") -> None:
@@ -59,6 +64,7 @@ def show_comparisons(outcome: "Outcome") -> None:
         print()
         for result in results:
             print(f"{visible(result.row['model'])}: {_verdict(result.row)}{' (cached)' if result.entry.cached else ''}")
+        print_breakdowns([result.row for result in results])
 
 
 def _cells(row: dict[str, Any]) -> list[str]:
@@ -74,4 +80,9 @@ def _verdict(row: dict[str, Any]) -> str:
     if row["verdict"] == "identical":
         return f"identical on all {row['tokens']:,} tokens."
     bounds = "" if row["ratio_low"] is None else f" (95%: {change(row['ratio_low'])} to {change(row['ratio_high'])})"
-    return f"{row['verdict']}. Perplexity {change(row['ratio'])}{bounds} over {row['tokens']:,} tokens."
+    kl = (
+        ""
+        if row["kl_low"] is None
+        else f" KL {number(row['kl_mean'], 3)} (95%: {interval(row['kl_low'], row['kl_high'], 3)})."
+    )
+    return f"{row['verdict']}. Perplexity {change(row['ratio'])}{bounds} over {row['tokens']:,} tokens.{kl}"

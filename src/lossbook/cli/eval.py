@@ -3,10 +3,12 @@
 import itertools
 from typing import TYPE_CHECKING, Any
 
+from lossbook.cli.cards import Format, print_breakdowns, shown_as
 from lossbook.cli.options import Data, Json, Models, with_options
 from lossbook.cli.outcomes import carry_out
 from lossbook.cli.output import interval, number, print_columns, print_table
 from lossbook.flows.runtime.options import EvalOptions
+from lossbook.flows.runtime.quantities import spelled
 
 if TYPE_CHECKING:
     from lossbook.catalog.results import Result
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
 
 
 @with_options(EvalOptions)
-def command(models: Models, data: Data, json: Json = False, **options: Any) -> None:
+def command(models: Models, data: Data, format: Format = "table", json: Json = False, **options: Any) -> None:
     """Score models on a source, token by token. Repeat --data to score several, loading each model once.
 
     \b
@@ -23,17 +25,14 @@ def command(models: Models, data: Data, json: Json = False, **options: Any) -> N
     """
     from lossbook.flows.jobs.eval import eval_request
 
-    carry_out(eval_request(models, data, **options), show_scores, json=json)
+    show = shown_as(format, show_scores, "score", ["eval", *models], {"data": data, **options}, EvalOptions, json=json)
+    carry_out(eval_request(models, data, **options), show, json=json)
 
 
 def describe(row: dict[str, Any]) -> str:
     given = {name: value for name, value in row["options"].items() if not name.endswith("engine_options")}
     shown = ", ".join([row["protocol"], f"length {row['length']}", *spelled(given)]).replace("_", "-")
     return ", ".join([f"{row['dataset']}: {shown}", *spelled(row["options"].get("engine_options", {}))])
-
-
-def spelled(options: dict[str, Any]) -> list[str]:
-    return [name if value is True else f"{name} {value}" for name, value in options.items()]
 
 
 def show_scores(outcome: "Outcome") -> None:
@@ -48,8 +47,9 @@ def show_scores(outcome: "Outcome") -> None:
         print_columns(results[0].row["columns"])
         if len({result.row["setting"] for result in results}) > 1:
             print("These models were scored on different tokens, so compare bits/byte rather than perplexity.")
+        print_breakdowns([result.row for result in results])
         for result in results:
-            if result.row["protocol"] == "rows":
+            if result.row["protocol"] == "rows" and "by" not in result.row:
                 _show_parts(outcome, result.row)
 
 

@@ -7,12 +7,16 @@ from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
+from lossbook.flows.runtime.quantities import interval as interval
+from lossbook.flows.runtime.quantities import number as number
+from lossbook.flows.runtime.quantities import size as size
 from lossbook.flows.runtime.terminal import CONTROL, visible
 
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.text import Text
 
+TABLE_ROWS = 1000
 UNWRAPPED = 10_000  # columns: a pipe or a log gets each row on one line
 PARTS = ("text", "ids", "prompt", "response", "mask", "documents")
 
@@ -26,27 +30,6 @@ def console() -> "Console":
     from rich.console import Console
 
     return Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else UNWRAPPED)
-
-
-def number(value: float | None, digits: int = 5) -> str:
-    """About `digits` significant digits, without an exponent for ordinary sizes."""
-    if value is None:
-        return "-"
-    if value == 0 or not 1e-5 <= abs(value) < 1e9:
-        return f"{value:.{digits}g}"
-    return f"{value:,.{max(0, digits - 1 - math.floor(math.log10(abs(value))))}f}"
-
-
-def interval(low: float | None, high: float | None, digits: int = 4) -> str:
-    return "-" if low is None else f"{number(low, digits)} to {number(high, digits)}"
-
-
-def size(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 1000:
-            return f"{count:.{0 if unit == 'B' else 1}f} {unit}"
-        count /= 1000
-    return f"{count:.1f} TB"
 
 
 def print_columns(columns: dict[str, list[str]] | None) -> None:

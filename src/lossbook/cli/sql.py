@@ -1,6 +1,7 @@
 """The command `sql`."""
 
 import csv
+import itertools
 import sys
 from collections.abc import Iterator
 from decimal import Decimal
@@ -9,20 +10,20 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from lossbook.cli.options import StoreFolder
-from lossbook.cli.output import as_json, complain, print_table
+from lossbook.cli.output import TABLE_ROWS, as_json, complain, print_table
+from lossbook.flows.runtime.markdown import table_lines
 from lossbook.flows.runtime.options import check_choice
 from lossbook.flows.runtime.terminal import visible
 
 if TYPE_CHECKING:
     from lossbook.store.folder import Store
 
-TABLE_ROWS = 1000
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def command(
     query: Annotated[str, typer.Argument(metavar="QUERY", help="One SELECT, or - to read it from standard input.")],
-    format: Annotated[str, typer.Option(metavar="table|csv|json", help="How to print the rows.")] = "table",
+    format: Annotated[str, typer.Option(metavar="table|csv|json|markdown", help="How to print the rows.")] = "table",
     exact: Annotated[
         bool, typer.Option("--exact", help="In CSV, leave formulas and control characters as they are.")
     ] = False,
@@ -37,7 +38,7 @@ def command(
     """
     from lossbook.store.folder import Store
 
-    check_choice("format", format, ["table", "csv", "json"])
+    check_choice("format", format, ["table", "csv", "json", "markdown"])
     print_query(Store.find(store), sys.stdin.read() if query == "-" else query, format, exact=exact)
 
 
@@ -55,15 +56,19 @@ def print_query(store: "Store", query: str, form: str, *, exact: bool = False) -
             writer = csv.writer(sys.stdout, lineterminator="\r\n")
             writer.writerows([_csv_cell(value, exact) for value in row] for part in ([names], rows) for row in part)
         else:
-            _print_rows(names, rows)
+            _print_rows(names, rows, form)
 
 
-def _print_rows(names: list[str], rows: Iterator[list[Any]]) -> None:
-    shown = [row for _, row in zip(range(TABLE_ROWS), rows, strict=False)]
-    numeric = [
-        name for index, name in enumerate(names) if any(type(row[index]) in (int, float, Decimal) for row in shown)
-    ]
-    print_table(names, ([_table_cell(value) for value in row] for row in shown), right=numeric)
+def _print_rows(names: list[str], rows: Iterator[list[Any]], form: str) -> None:
+    shown = list(itertools.islice(rows, TABLE_ROWS))
+    numeric = [place for place in range(len(names)) if any(type(row[place]) in (int, float, Decimal) for row in shown)]
+    if form == "markdown":
+        cells = ([_table_cell(value) for value in row] for row in itertools.chain(shown, rows))
+        sys.stdout.writelines(f"{line}\n" for line in table_lines(names, cells, numeric))
+    else:
+        print_table(
+            names, ([_table_cell(value) for value in row] for row in shown), right=[names[at] for at in numeric]
+        )
     if next(rows, None) is not None:
         complain(f"These are the first {TABLE_ROWS:,} rows. --format csv or json prints all.", label="note")
 

@@ -5,9 +5,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import lossbook
-from lossbook.flows.jobs.compare import _breaches
 from lossbook.flows.project.jobs import project_request
 from lossbook.flows.runtime.session import execute
+from lossbook.flows.stages.gates import breaches
 from lossbook.tasks.engines.scorer import UnusableModelError, model_error
 from lossbook.tasks.models import loaded
 
@@ -71,7 +71,7 @@ def test_a_gate_that_could_not_score_its_model_fails(project, cli, old, new, mes
 @pytest.mark.parametrize("figure", [math.nan, math.inf, None])
 def test_a_figure_that_is_no_number_meets_no_limit(figure):
     row = {"model": "a", "reference": "b", "dataset": "c", "kl_mean": figure, "ratio": figure}
-    assert len(_breaches({"max_kl": 1, "max_increase": 1}, row)) == 2
+    assert len(breaches({"max_kl": 1, "max_increase": 1}, row)) == 2
 
 
 def test_a_model_that_always_fails_is_named_and_not_loaded_again_until_something_changes(project, cli, loads):
