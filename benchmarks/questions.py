@@ -15,7 +15,7 @@ from lossbook.catalog.queries import connect
 
 from made_up import Corpus, skewed
 
-DOCUMENTS, TRIALS = 1_000_000, 400
+DOCUMENTS, TRIALS, TRIALS_IN_A_STORE = 1_000_000, 500, 25
 KL = {"a": 0.06, "b": 0.05}  # and each model's loss is that much above the reference's
 
 
@@ -50,22 +50,26 @@ def large() -> None:
         print(f"  the report: {Path('report.html').stat().st_size / 1e6:.2f} MB")
 
 
+def trials(rng: np.random.Generator, folder: Path, units: int) -> list[tuple[float, ...]]:
+    """Whether each kind of interval held. A trial is a corpus whose documents differ tenfold in length."""
+    sizes = [np.ceil(rng.lognormal(3, 0.7, units)).astype(int) for _ in range(TRIALS_IN_A_STORE)]
+    corpora = [Corpus(folder, tokens, name=str(trial)) for trial, tokens in enumerate(sizes)]
+    with mock.patch("os.fsync"):
+        pairs = [filled(corpus, rng) for corpus in corpora]
+    query = """
+        SELECT (SELECT $3 BETWEEN kl_low AND kl_high FROM comparisons WHERE score_id = $1),
+            $4 BETWEEN loss_low AND loss_high, $4 BETWEEN kl_low AND kl_high
+        FROM paired($1, $2)
+    """
+    with connect(corpora[0].store) as connection:
+        return [connection.execute(query, [*pair, KL["a"], KL["a"] - KL["b"]]).fetchone() for pair in pairs]
+
+
 def coverage() -> None:
-    """Each trial is a corpus of its own, whose documents differ in length by a factor of ten and more."""
-    for units in (10, 30, 200):
-        rng, folder = np.random.default_rng(units), Path(f"units-{units}").absolute()
-        with mock.patch("os.fsync"):
-            sizes = [np.ceil(rng.lognormal(3, 0.7, units)).astype(int) for _ in range(TRIALS)]
-            corpora = [Corpus(folder, tokens, name=str(trial)) for trial, tokens in enumerate(sizes)]
-            pairs = [filled(corpus, rng) for corpus in corpora]
-        with connect(corpora[0].store) as connection:
-            query = (
-                f"SELECT avg((if(model = 'a', {KL['a']}, {KL['b']}) BETWEEN kl_low AND kl_high)::INT) FROM comparisons"
-            )
-            ((kl,),) = connection.execute(query).fetchall()
-            query = "SELECT $3 BETWEEN loss_low AND loss_high, $3 BETWEEN kl_low AND kl_high FROM paired($1, $2)"
-            held = np.mean([connection.execute(query, [*pair, KL["a"] - KL["b"]]).fetchone() for pair in pairs], axis=0)
-        print(f"{units} documents: KL {kl:.1%}, paired loss {held[0]:.1%}, paired KL {held[1]:.1%}")
+    for units in (10, 100):
+        rng, stores = np.random.default_rng(units), range(TRIALS // TRIALS_IN_A_STORE)
+        held = np.mean([trials(rng, Path(f"{units}-{store}").absolute(), units) for store in stores], axis=(0, 1))
+        print(f"{units} documents: KL {held[0]:.1%}, paired loss {held[1]:.1%}, paired KL {held[2]:.1%}")
 
 
 def main() -> None:
