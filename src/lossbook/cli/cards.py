@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 Format = Annotated[str, typer.Option(metavar="table|markdown", help="markdown is for a model card.")]
 Show = Callable[["Outcome"], None]
 # What says where results go, or how hard one machine works, and cannot move a figure.
-LOCAL = "store out unit force quiet dask workers remote batch_tokens max_memory max_kl max_increase max_perplexity"
+LOCAL = (
+    "store out unit remote upload upload_weights force quiet dask workers batch_tokens max_memory "
+    "max_kl max_increase max_perplexity"
+)
 
 
 def shown_as(
