@@ -40,6 +40,7 @@ def large() -> None:
         print(f"{store} records of three scores and two comparisons, each of {DOCUMENTS:,} documents of 10 tokens:")
         print(f"  building the catalog: {lossbook('sql', 'FROM runs', '--store', store).seconds:.1f} s")
         breakdowns = [f"FROM {macro}('domain')" for macro in ("perplexity_by", "comparisons_by")]
+        breakdowns.append(f"{breakdowns[-1]} WHERE score_id = '{a}'")
         for query in ("FROM comparisons", *breakdowns, f"FROM paired('{a}', '{b}')"):
             runs = [lossbook("sql", query, "--store", store) for _ in range(3)]
             seconds, cpu = (
