@@ -8,6 +8,7 @@ The file is SmolLM2-135M in F16, and FOLDER has llama-perplexity and llama-quant
 import argparse
 import contextlib
 import json
+import os
 import re
 import subprocess
 import time
@@ -37,7 +38,7 @@ def perplexity(programs: Path, file: object, windows: int, micro_batch: int, *mo
 
 
 def accuracy(programs: Path, base: Path, windows: int) -> None:
-    perplexity(programs, base, windows, 16, "--kl-divergence-base", "logits")
+    perplexity(programs, base, windows, 512, "--kl-divergence-base", "logits")  # BLAS loses nothing of F16
     files = [f"{scheme}.gguf" for scheme in SCHEMES]
     done = lossbook("compare", base, *files, *SCORING, "--protocol", "llamacpp", "--limit", windows)
     for row in json.loads(done.output)["results"]:
@@ -50,12 +51,16 @@ def accuracy(programs: Path, base: Path, windows: int) -> None:
 
 
 def speed(programs: Path, windows: int, rounds: int) -> None:
-    """Each side loads the file and scores. What a command of ours spends before that is not counted."""
+    """In CPU time. Each side loads the file and scores; what a command of ours spends before that is not counted."""
     ids = np.array(ask_once("tokenize", "tokenize", path="Q4_0.gguf", text=Path("text.txt").read_text())["ids"])
     cut = [Window(row, np.arange(LENGTH) > LENGTH // 2) for row in ids[: windows * LENGTH].reshape(windows, LENGTH)]
 
-    def ours(file: str, options: dict[str, int]) -> None:
+    def ours(file: str, options: dict[str, int]) -> float:
+        """The share of the time that is spent outside llama.cpp's process."""
+        before = os.times()
         list(LlamaEngine(Path(file), dict(llama_spec(options, "cpu").settings), name=file).score(cut))
+        spent = np.subtract(os.times(), before)
+        return float(spent[:2].sum() / spent[:4].sum())
 
     for file in (f"{scheme}.gguf" for scheme in SCHEMES):
         for title, options, micro_batch in (("-ub 16", {"micro_batch": 16}, 16), ("defaults", {}, 512)):
@@ -63,9 +68,10 @@ def speed(programs: Path, windows: int, rounds: int) -> None:
                 "ours": partial(ours, file, options),
                 "theirs": partial(perplexity, programs, file, windows, micro_batch),
             }
-            timed = interleave(sides, rounds, warm_up=False)
+            timed = interleave(sides, rounds, warm_up=False, clock=lambda: sum(os.times()[:4]))
             rates = " against ".join(f"{windows * LENGTH / timed.median(side):,.0f}" for side in sides)
-            print(f"{file}, {title}: {rates} tokens/s, {timed.ratio('theirs', 'ours'):.2f} times", flush=True)
+            ratio, outside = timed.ratio("theirs", "ours"), timed.results["ours"]
+            print(f"{file}, {title}: {rates} tokens/s, {ratio:.2f} times; {outside:.1%} outside llama.cpp", flush=True)
 
 
 def write_large(base: Path, path: str, *, ids: int = 262_144, width: int = 2048, layers: int = 24) -> int:
@@ -120,7 +126,7 @@ def main() -> None:
     for name in ("base", "text", "--programs"):
         parser.add_argument(name, type=lambda path: Path(path).absolute(), **{"required": True} if "-" in name else {})
     parser.add_argument("--only", choices=["accuracy", "speed", "memory"])
-    parser.add_argument("--windows", type=int, default=8)
+    parser.add_argument("--windows", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
     print(describe_machine())

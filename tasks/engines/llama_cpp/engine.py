@@ -77,9 +77,8 @@ class LlamaEngine:
 
         def tile(tokens: slice, ids: slice) -> torch.Tensor:
             start, stop, _ = tokens.indices(count)
-            if stop - start <= most:
-                return in_bits(rows(start, stop)[:, ids])
-            return torch.cat([tile(slice(at, min(at + most, stop)), ids) for at in range(start, stop, most)])
+            pieces = [in_bits(rows(at, min(at + most, stop))[:, ids]) for at in range(start, stop, most)]
+            return torch.cat(pieces) if pieces[1:] else pieces[0]
 
         return Logits(ids, self.device, tile, most)
 

@@ -145,6 +145,7 @@ def test_an_abort_is_an_error_and_no_process_outlives_its_engine(run):
         list(engine.score(WINDOWS))
     assert not engine.is_running
     engine = run(model_of(0))
+    list(engine.score([window(5)]))
     del engine
     assert set(psutil.Process().children()) <= before
 
