@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import itemgetter
 
 from lossbook.flows.runtime.inputs import Inputs
 from lossbook.flows.runtime.runner import Job, Runner
@@ -92,7 +93,6 @@ class References:
         if not rivals:
             raise InputError(f"No checkpoint of {experiment} has weights to compare {model.name} with. Name one.")
         first = self.comparison(rivals[0], model)[-1]
-        chosen: list[str | None] = []
 
         def work(runner: Runner) -> list[Entry]:
             done = {entry.slot: entry for entry in runner.entries}
@@ -106,7 +106,9 @@ class References:
                     "Give them one --tokenizer and --length, or name the reference."
                 )
             facts = {record.id: record.facts for record in list(runner.records.values())}
-            loss, best = min(((facts[str(entry.record_id)]["nll_sum"], one) for one, entry in scored), key=_first)
+            loss, best = min(
+                ((facts[str(entry.record_id)]["nll_sum"], one) for one, entry in scored), key=itemgetter(0)
+            )
             lost = {one.digest: one for one in known if one.digest not in {rival.model.digest for rival in rivals}}
             better = [
                 (row["nll_sum"], one)
@@ -114,13 +116,12 @@ class References:
                 if row["kind"] == "score" and row["given"]["setting"] in settings and row["nll_sum"] < loss
                 if (one := lost.get(row["given"]["model_digest"])) and not one.is_in_folder
             ]
-            job = self._as_before(model, min(better, key=_first)[1], "best") if better else None
-            job = job or self.comparison(best, model)[-1]
-            chosen[:] = [job.slot]
-            return job.work(runner)
+            if better:
+                return self._as_before(model, min(better, key=itemgetter(0))[1], "best").work(runner)
+            return self.comparison(best, model)[-1].work(runner)
 
         label = f"{model.name} against the best of {experiment} on {rivals[0].data.source.name}"
-        return Job(label=label, work=work, inputs=first.inputs, breaches=first.breaches, found_slots=chosen)
+        return replace(first, label=label, work=work, slot=None, is_dependent=True)
 
     def _as_before(self, model: ModelFiles, gone: Known, keyword: str) -> Job:
         """Trainers delete old checkpoints. A comparison that was made in time still stands, and meets its limits."""
@@ -138,10 +139,6 @@ class References:
             f"scored at {gone.origin} have been deleted or replaced. Put them back, name another reference, or hide "
             "its scores with `lossbook forget`."
         )
-
-
-def _first(pair: tuple[float, object]) -> float:
-    return pair[0]
 
 
 def _repeat(entries: list[Entry], runner: Runner) -> list[Entry]:

@@ -132,13 +132,12 @@ class Scheme:
             if not (cell.made and _has_reference(runner, comparison) and (made := self._made(cell, runner))):
                 return []
             cell.made, job = made, job_for(made.model)
-            entries, slots[:] = job.work(runner), [job.slot]
+            entries = job.work(runner)
             cell.results[comparison.reference.data.source.name] = next(one for one in entries if one.slot == job.slot)
             return entries
 
-        slots: list[str | None] = []
         planned = job_for(self._quantization.stand_in(cell.name))
-        return replace(planned, work=work, slot=None, found_slots=slots, is_dependent=True)
+        return replace(planned, work=work, slot=None, is_dependent=True)
 
     def _drop(self, cell: _Cell, runner: Runner) -> list[Entry]:
         if cell.made and not cell.made.record.pending:

@@ -102,10 +102,10 @@ class Run:
         by_slot = {result.entry.slot: result for result in results}
         warnings = (text for result in results for text in result.row.get("warnings", ()))  # the catalog adds some
         breaches: dict[str, list[str]] = {}
-        for job in self.jobs:
-            for slot in filter(None, job.found_slots or [job.slot]):
-                if job.breaches and slot in by_slot and (exceeded := job.breaches(self.store, by_slot[slot])):
-                    breaches.setdefault(slot, []).extend(exceeded)
+        for job, entries in self.runner.made.items():
+            slots = [entry.slot for entry in entries if entry.kind in ("score", "comparison")]
+            if job.breaches and slots and (exceeded := job.breaches(self.store, by_slot[slots[-1]])):
+                breaches.setdefault(slots[-1], []).extend(exceeded)
         outcome = Outcome(
             run_id=file.id,
             store=replace(self.store, fetch=self.cache.store.fetch).watched(),

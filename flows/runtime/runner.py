@@ -36,10 +36,10 @@ class Job:
 
     label: str
     work: Callable[["Runner"], list[Entry]]
-    slot: str | None = None  # the row that it fills
-    found_slots: Sequence[str | None] = ()  # in its place, where only the work finds that out
+    slot: str | None = None  # the row that it is expected to fill, for a plan to say what has changed since
     inputs: dict[str, str] = field(default_factory=dict)  # digests by the names that they have in that row's entry
-    # Gives the limits that its result exceeds. It adds the breakdown that was asked for to the result's row.
+    # Gives the limits that its result exceeds, and adds the breakdown that was asked for to the result's row.
+    # Its result is the last score or comparison among the entries that its work returns.
     breaches: Callable[[Store, Result], list[str]] | None = None
     is_dependent: bool = False  # it reads what the jobs before it found, so it cannot start ahead of them
 
@@ -51,6 +51,7 @@ class Runner(ABC):
         self.cache = cache
         self.records = {} if records is None else records  # by key: all that this run has used
         self.entries: list[Entry] = []  # of the jobs that are done
+        self.made: dict[Job, list[Entry]] = {}  # the same, by job
         self.notes: list[str] = []  # all that the user is told
         self._warnings: list[str] = []  # those of them that are about the result of the job in hand
         self.repairs: list[str] = []  # notes about the store, which are no part of a result
@@ -138,14 +139,15 @@ class Runner(ABC):
                 while True:
                     try:
                         self._warnings = []
-                        self.entries += self._attempt()
+                        self.made[job] = self._attempt()
+                        self.entries += self.made[job]
                         break
                     except GoneError as error:
                         rebuilds.update(error.files)
                         if max(rebuilds.values()) > MAX_REBUILDS:
                             raise
                         if self.rebuild(error):  # the jobs that are done may have been served what is now doubted
-                            self.entries, waiting = [], list(reversed(jobs))
+                            self.entries, self.made, waiting = [], {}, list(reversed(jobs))
                             break
             except Exception as error:
                 failure = explained(error, self.cache.store, job.label)

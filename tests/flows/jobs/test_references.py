@@ -67,3 +67,13 @@ def test_a_folder_called_best_is_that_folder_and_says_so(run, cli):
     assert "against the best of run" in cli("compare", "checkpoint:best", "run/checkpoint-5", *DATA, "--dry-run").out
     shutil.copytree("beta", "run/step-20")
     assert "are both step 20" in cli.refuses("compare", "previous", "run/checkpoint-100", *DATA, "--dry-run")
+
+
+def test_a_limit_holds_for_each_value_against_the_best_and_for_a_first_checkpoint(run, cli):
+    data = ("--data", "docs.jsonl", "--protocol", "documents", "--by", "domain")
+    (row,) = cli.json("compare", "best", "run/checkpoint-100", *data)["results"]
+    worst = max(row["breakdown"], key=lambda one: one["kl_mean"])
+    ran = cli("compare", "best", "run/checkpoint-100", *data, "--max-kl", row["kl_mean"], status=3)
+    assert f"against run/checkpoint-20 on docs.jsonl, where domain is {worst['value']!r}" in ran.err
+    ran = cli("compare", "previous", "run/checkpoint-5", *data, "--max-perplexity", 2, status=3)
+    assert "run/checkpoint-5 on docs.jsonl, where domain is 'b'" in ran.err
