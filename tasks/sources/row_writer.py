@@ -73,18 +73,20 @@ def write_rows(
     The documents are the rows with text, unless `is_document` says which they are.
     """
     check_target(out, EXTENSIONS, inputs=source.files)
-    numbers, count = itertools.count(), 0
+    numbers, count, extension = itertools.count(), 0, out.suffix.lower()
+    binary: set[str] = set()
 
     def kept(rows: Iterator[Row]) -> Iterator[Row]:
         nonlocal count
         for row in rows:
             if keep(next(numbers)):
                 count += 1
+                if extension != ".parquet" and not row.line:
+                    binary.update(name for name, value in row.values.items() if _is_binary(value))
                 yield row
 
     files, parts = list(files_of(source)), list(map(kept, _documents(source, reading, is_document, limit)))
     rows = itertools.chain(*parts)
-    extension = out.suffix.lower()
     with replacing(out) as temporary:
         if extension in (".jsonl", ".json"):
             _write_json(rows, temporary, as_array=extension == ".json")
@@ -98,7 +100,18 @@ def write_rows(
             _copy_parquet(files, parts, schema, temporary)
         else:
             _write_parquet(rows, temporary, source.name)
+    if binary:
+        note(
+            f"{out.name} has only the size of the binary cells in {', '.join(sorted(binary))}. Write .parquet for them."
+        )
     return count
+
+
+def _is_binary(value: Any) -> bool:
+    """Whether it holds bytes that are no text, such as an image."""
+    if isinstance(value, dict | list | tuple):
+        return any(map(_is_binary, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, bytes) and as_json(value).encode() != value
 
 
 def _write_json(rows: Iterable[Row], path: Path, *, as_array: bool) -> None:

@@ -11,6 +11,9 @@ import pytest
 import lossbook
 from lossbook.catalog.conditions import rows_where
 from lossbook.tasks.scoring.selection import select
+from lossbook.tasks.sources.in_memory import source_in_memory
+from lossbook.tasks.sources.options import Reading
+from lossbook.tasks.sources.row_writer import write_rows
 
 import tiny
 
@@ -129,3 +132,11 @@ def test_a_condition_takes_mixed_values_as_text_and_never_one_column_for_another
     assert where("(meta ->> 'lang') = 'en'") == [2]
     with pytest.raises(lossbook.InputError, match="cannot tell the columns Lang and lang apart"):
         where("lang = 'en'")
+
+
+def test_a_text_file_says_which_columns_it_cannot_hold(tmp_path):
+    notes, rows = [], [{"text": "a cat", "id": b"7", "image": [b"\xff"]}]
+    with source_in_memory(rows) as source:
+        for name in ("kept.parquet", "kept.jsonl"):
+            write_rows(source, Reading(), lambda _: True, tmp_path / name, note=notes.append)
+    assert notes == ["kept.jsonl has only the size of the binary cells in image. Write .parquet for them."]
