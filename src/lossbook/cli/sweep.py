@@ -5,15 +5,32 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from lossbook.cli.cards import Format, print_breakdowns, shown_as
 from lossbook.cli.eval import describe
 from lossbook.cli.options import Data, Json, with_options
 from lossbook.cli.outcomes import carry_out
 from lossbook.cli.output import interval, number, print_table, size
+from lossbook.flows.runtime.markdown import escaped, table_lines
 from lossbook.flows.runtime.quantizer_options import QUANTIZERS
 from lossbook.flows.runtime.sweep_options import SweepOptions
 
 if TYPE_CHECKING:
     from lossbook.flows.runtime.request import Outcome
+
+COLUMNS = (
+    "scheme",
+    "recipe",
+    "seeds",
+    "size",
+    "bits",
+    "KL mean",
+    "sd",
+    "95% interval",
+    "perplexity",
+    "verdict",
+    "engine",
+)
+FIGURES = range(2, 9)
 
 
 @with_options(SweepOptions, without="experiment step")
@@ -28,6 +45,7 @@ def command(
             "--recipe", metavar="RECIPE", help="A built-in one, a .toml file, or none (the default). Repeatable."
         ),
     ] = None,
+    format: Format = "table",
     json: Json = False,
     **options: Any,
 ) -> None:
@@ -39,22 +57,35 @@ def command(
     """
     from lossbook.flows.jobs.sweep import sweep_request
 
+    grid = {"with": tool, "scheme": schemes, "recipe": recipes or ["none"], "data": data}
+    card = shown_as(format, show_sweeps, "comparison", ["sweep", base], grid | options, SweepOptions, json=json)
+
+    def markdown(outcome: "Outcome") -> None:
+        for heading, rows in _tables(outcome):
+            print(escaped(heading), "", *table_lines(COLUMNS, map(_cells, rows), FIGURES), "", sep="\n")
+        card(outcome)
+
     request = sweep_request(base, tool, schemes, recipes or ["none"], data, **options)
-    carry_out(request, show_sweeps, json=json, kinds=("sweep",))
+    carry_out(request, markdown if format == "markdown" else show_sweeps, json=json, kinds=("sweep",))
 
 
 def show_sweeps(outcome: "Outcome") -> None:
+    for index, (heading, rows) in enumerate(_tables(outcome)):
+        print(end="\n" if index else "")
+        print_table(COLUMNS, map(_cells, rows), title=heading, right=[COLUMNS[place] for place in FIGURES])
+        models = {build["model"] for row in rows for build in row["builds"]}
+        compared = (result.row for result in outcome.of_kind("comparison"))
+        print_breakdowns([row for row in compared if row["model"] in models and row["dataset"] == rows[0]["dataset"]])
+    if any(result.row["rivals"] for result in outcome.of_kind("sweep")):
+        print("\nA verdict is among the recipes of one scheme, and counts the spread over seeds and over text.")
+
+
+def _tables(outcome: "Outcome") -> list[tuple[str, list[dict[str, Any]]]]:
     def title(row: dict[str, Any]) -> str:
-        return f"{describe(row)}; {row['tool']} against {row['base']}"
+        return f"{describe(row)}; {row['base']} quantized with {row['tool']}"
 
     rows = sorted((result.row for result in outcome.of_kind("sweep")), key=title)
-    columns = ["scheme", "recipe", "seeds", "size", "bits", "KL mean", "sd", "95% interval", "perplexity"]
-    for index, (heading, group) in enumerate(itertools.groupby(rows, title)):
-        print(end="\n" if index else "")
-        cells = map(_cells, group)
-        print_table([*columns, "verdict", "engine"], cells, title=heading, right=columns[2:])
-    if any(row["rivals"] for row in rows):
-        print("\nA verdict is among the recipes of one scheme, and counts the spread over seeds and over text.")
+    return [(heading, list(group)) for heading, group in itertools.groupby(rows, title)]
 
 
 def _cells(row: dict[str, Any]) -> list[str]:

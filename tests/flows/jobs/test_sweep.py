@@ -1,6 +1,7 @@
 """`sweep`, with a small script as the tool."""
 
 import json
+import shlex
 import statistics
 import sys
 from pathlib import Path
@@ -74,6 +75,9 @@ def test_a_sweep_ranks_the_recipes_of_each_scheme_and_a_second_run_computes_noth
     again = sweep()
     assert (again["steps"]["computed"], again["results"], calls()) == (0, rows, 6)
     assert "best" in sweep(how=cli).out
+    card = sweep("--format", "markdown", how=cli).out
+    assert "| fine | poor.toml | 3 |" in card and "| alpha fine poor.toml seed 2 |" in card
+    assert cli(*shlex.split(card.split("```sh\n")[1].split("\n")[0])[1:]).out == card
 
     # The first seed is the set that `calib` builds, and one seed names no winner.
     assert cli.json("calib", "good.toml", "--tokenizer", "alpha")["steps"]["computed"] == 0
@@ -137,7 +141,7 @@ def test_a_limit_holds_for_every_model_and_an_overlap_reaches_the_row(sweep, cli
         assert (found.within_limits, found.cached, found.kl_mean) == (within, True, row["kl_mean"])
 
 
-def test_a_project_sweeps_on_dask_and_the_command_then_finds_it_cached(sweep, cli, as_flow):
+def test_a_project_sweeps_on_dask_and_the_command_then_finds_it_cached(in_ci, sweep, cli, as_flow):
     table = f"""base = "alpha"\nwith = "command"\ncommand = {json.dumps(WORDS)}\nschemes = "fine"\nrecipes = "good.toml"
     data = "story"\nlength = 16\nlimit = 12\nmax_kl = 0"""
     Path("lossbook.toml").write_text(f'[datasets]\nstory = "story.txt"\n[[sweeps]]\n{table}')
