@@ -67,7 +67,7 @@ def hit(options: argparse.Namespace, requests: list[str]) -> None:
                 requests.clear()
                 store = f"store-{prefix}-{others}-{number}"
                 runs.append(lossbook(*command, "--store", store, "--remote", f"s3://team/{prefix}"))
-                assert '"computed": 0' in runs[-1].output and result_of(runs[-1])["nll"] == first["nll"]
+                assert '"computed": 0' in runs[-1].output and result_of(runs[-1])["perplexity"] == first["perplexity"]
             print(f"{prefix}, {others:,} other records: {summary(runs)}, {len(requests)} requests")
     os.environ["LOSSBOOK_HOME"] = home
 
