@@ -24,7 +24,7 @@ from lossbook.store.remote.transfer import Push, Transfer
 from lossbook.store.remote.url import RemoteUrl
 from lossbook.store.steps import Call
 
-PATIENCE_SECONDS = 7
+PATIENCE_SECONDS = 6  # with the imports and a first failure, under 10
 MAX_PROBES = 512  # at once
 NOTABLE_BYTES = 100_000_000
 
