@@ -4,6 +4,7 @@ A library may wait and retry for minutes, and a mount may hang for ever. So each
 left behind, and the remote is given up once it has been silent for too long.
 """
 
+import asyncio
 import contextlib
 import errno
 import json
@@ -13,7 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -120,6 +121,7 @@ class Remote:
         if not (kind.async_impl or protocol == "file"):  # FTP and SFTP have one connection
             self._turn = threading.Lock()
         options |= {"skip_instance_cache": True} | ({"config_kwargs": S3_CONFIG} if "s3" in kind.protocol else {})
+        options |= {"loop": _quiet_loop(os.getpid())} if kind.async_impl and "::" not in url else {}
         opened = self._ask(lambda: fsspec.url_to_fs(url, **{protocol: options}))
         if opened is None or (protocol == "file" and not self._ask(Path(opened[1]).parent.is_dir)):
             self.failure = RemoteError(f"The remote {self.url} is not there, nor its parent. Mount or make that.")
@@ -216,6 +218,15 @@ class Remote:
         if isinstance(error, PermissionError) or "Credential" in type(error).__name__:
             return f"refused access ({said}). Check your credentials, and that they may list and read it."
         return f"cannot be reached ({said}). Check the URL, the network and the server."
+
+
+@cache
+def _quiet_loop(pid: int) -> asyncio.AbstractEventLoop:
+    """fsspec's own is the caller's too, and logs a traceback, unscrubbed, for each connection that a server drops."""
+    loop = asyncio.new_event_loop()
+    loop.set_exception_handler(lambda *_: None)
+    threading.Thread(target=loop.run_forever, name="lossbook-remote-io", daemon=True).start()
+    return loop
 
 
 def _s3_code(error: BaseException) -> str | None:
