@@ -132,5 +132,7 @@ def test_a_project_file_names_the_remote_and_cannot_upload(team, cli, no_model):
 
 def test_a_remote_that_is_not_there_costs_many_jobs_one_warning(project, cli, caplog):
     ran = cli.json("eval", "alpha", "beta", *DATA, "--limit", 2, "--remote", "unmounted/team", "--upload")
+    card = cli(*EVAL, "--limit", 2, "--remote", "s3://me:sesame@team", "--format", "markdown").out  # a local hit
+    assert "lossbook eval" in card and "sesame" not in card
     assert len(ran["results"]) == 2 and caplog.text.count("unmounted/team") == 1
     assert "Mount" in cli("push", "unmounted/team", status=1).err
