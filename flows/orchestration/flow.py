@@ -33,6 +33,7 @@ UNHARMED = "Its record of this run is incomplete, but the results are whole and 
 TABLE_COLUMNS = {
     "score": ("model", "dataset", "protocol", "length", "tokens", "perplexity", "ci_low", "ci_high", "bits_per_byte"),
     "comparison": ("model", "reference", "dataset", "ratio", "ratio_low", "ratio_high", "kl_mean", "verdict"),
+    "sweep": ("base", "scheme", "recipe", "dataset", "seeds", "size", "kl_mean", "kl_sd", "verdict"),
     "calibration": ("name", "recipe", "tokenizer", "rows", "length", "digest"),
 }
 
@@ -106,6 +107,9 @@ def _engine(handover: _Handover, name: str, parameters: dict[str, Any]) -> None:
         handover.senders.extend(_senders())
         for worker in (APILogWorker, EventsWorker):
             worker.drain_all()
+        # That passes over a sender which Prefect itself has told to stop. Its pings draw from the caller's `random`.
+        while any(not task.done() for task in _senders(stopped=True)):
+            time.sleep(0.01)
     except BaseException as error:
         handover.recorded.set_exception(error)
     else:
@@ -140,10 +144,9 @@ def _is_refusal(error: BaseException | None) -> bool:
     return isinstance(error, PrefectHTTPStatusError) and error.response.is_client_error
 
 
-def _senders() -> list[asyncio.Task[None]]:
-    return [
-        task for one in list(_active_services) if isinstance(one, APILogWorker | EventsWorker) if (task := one._task)
-    ]
+def _senders(*, stopped: bool = False) -> list[asyncio.Task[None]]:
+    services = (one for one in list(_active_services) if isinstance(one, APILogWorker | EventsWorker))
+    return [one._task for one in services if one._task and (one._stopped or not stopped)]
 
 
 def _stop_sending(draining: list[asyncio.Task[None]]) -> None:
