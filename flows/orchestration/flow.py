@@ -107,9 +107,6 @@ def _engine(handover: _Handover, name: str, parameters: dict[str, Any]) -> None:
         handover.senders.extend(_senders())
         for worker in (APILogWorker, EventsWorker):
             worker.drain_all()
-        # That passes over a sender which Prefect itself has told to stop. Its pings draw from the caller's `random`.
-        while any(not task.done() for task in _senders(stopped=True)):
-            time.sleep(0.01)
     except BaseException as error:
         handover.recorded.set_exception(error)
     else:
@@ -144,9 +141,10 @@ def _is_refusal(error: BaseException | None) -> bool:
     return isinstance(error, PrefectHTTPStatusError) and error.response.is_client_error
 
 
-def _senders(*, stopped: bool = False) -> list[asyncio.Task[None]]:
-    services = (one for one in list(_active_services) if isinstance(one, APILogWorker | EventsWorker))
-    return [one._task for one in services if one._task and (one._stopped or not stopped)]
+def _senders() -> list[asyncio.Task[None]]:
+    return [
+        task for one in list(_active_services) if isinstance(one, APILogWorker | EventsWorker) if (task := one._task)
+    ]
 
 
 def _stop_sending(draining: list[asyncio.Task[None]]) -> None:

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from lossbook.flows.runtime.guest import as_guest
 from lossbook.store.errors import InputError, LossbookError
 
 if TYPE_CHECKING:
@@ -84,7 +85,8 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     for module, names in _MODULES.items():
         if name in names:
-            return getattr(importlib.import_module(f"lossbook.api.{module}"), name)
+            with as_guest():  # importing rich draws from `random`
+                return getattr(importlib.import_module(f"lossbook.api.{module}"), name)
     raise AttributeError(f"module 'lossbook' has no attribute {name!r}")
 
 
