@@ -17,6 +17,7 @@ class HashedFile:
     path: Path
     stamp: str
     digest: str
+    may_be_linked: bool = False  # by a tool that is given it
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -28,7 +28,12 @@ class Watch:
         if touched := self.touched():
             for file in touched:
                 require_unchanged(file)
-            raise TouchedError(f"{touched[0].path} keeps being written to. Run again when it is left alone.")
+            if written := [file for file in touched if not self._is_only_linked(file)]:
+                raise TouchedError(f"{written[0].path} keeps being written to. Run again when it is left alone.")
+
+    def _is_only_linked(self, file: HashedFile) -> bool:
+        """A hard link changes only the ctime, which is a stamp's last field."""
+        return file.may_be_linked and str(_stamp(file)).split()[:-1] == str(self._stamps[file]).split()[:-1]
 
 
 def _stamp(file: HashedFile) -> str | None:

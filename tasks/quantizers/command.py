@@ -2,11 +2,15 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 from lossbook.store.errors import InputError
+from lossbook.store.hashing import file_digest
+from lossbook.store.keys import digest_of
+from lossbook.tasks.quantizers.python_code import python_code
 from lossbook.tasks.quantizers.tool import Tool, find_program
 from lossbook.tasks.sources.paths import absolute
 
@@ -18,11 +22,12 @@ SET_FORMS = {
     "calibration_parquet": ("columns", ".parquet"),
     "calibration_json": ("lists", ".json"),
 }
-OURS = ("base", "out", "scheme", "threads", *SET_FORMS)
+OURS = ("base", "out", "work", "scheme", "threads", *SET_FORMS)
+MAX_FILES = 1000  # of a folder that is keyed
 
 
 def find_tool(arguments: Sequence[str], options: Mapping[str, str], base: Path) -> Tool:
-    """A file that an argument names, alone or after `=`, is keyed by its name and bytes, and not by its folder."""
+    """A file or folder that an argument names, alone or after `=`, is keyed by its name and bytes, not its place."""
     if not arguments:
         raise InputError("--with command needs --command, as in --command 'my-quantizer {base} {out}'.")
     if taken := [name for name in options if name in OURS]:
@@ -39,15 +44,55 @@ def find_tool(arguments: Sequence[str], options: Mapping[str, str], base: Path) 
         raise InputError(
             f"{arguments[0]} is not a program on the PATH, nor an executable file. Install it, or give its path."
         )
-    files, keyed = [program], [program.name]
-    for argument in arguments[1:]:
-        given = filled(argument, options)
-        paths = {text: absolute(text, base) for text in (given, given.partition("=")[2]) if "\0" not in text}
-        text = next((text for text, path in paths.items() if os.path.isfile(path)), None)  # noqa: PTH113 (it never raises)
-        files += [paths[text]] if text else []
-        keyed.append(given.removesuffix(text) + paths[text].name if text else given)
-    tool = Tool.of(program.name, {"program": program, "folder": base}, files, [keyed, dict(options)])
-    return replace(tool, arguments=tuple(arguments[1:]))
+    words = [filled(argument, options) for argument in arguments[1:]]
+    files, folders, keyed = [program], {}, [program.name]
+    for word in words:
+        paths = {text: absolute(text, base) for text in (word, word.partition("=")[2]) if text and "\0" not in text}
+        text = next((text for text, path in paths.items() if os.path.exists(path)), "")  # noqa: PTH110 (it never raises)
+        if text and paths[text].is_file():
+            files.append(paths[text])
+            word = word.removesuffix(text) + paths[text].name
+        elif text and paths[text].is_dir():
+            folders[text] = folder_digest(paths[text], base)
+            word = word.removesuffix(text) + paths[text].name if folders[text] else word
+        keyed.append(word)
+    modules, versions = python_code(files, words, base)
+    known = [keyed, dict(options), list(folders.values()), versions]
+    tool = Tool.of(program.name, {"program": program, "folder": base}, [*files, *modules], known)
+    return replace(tool, arguments=tuple(arguments[1:]), folders=folders)
+
+
+def folder_digest(folder: Path, base: Path) -> str | None:
+    """None for one that is too large, or that holds the working folder and so all that a run writes."""
+    if base.resolve().is_relative_to(folder.resolve()):
+        return None
+    if len(paths := sorted(islice(_contents(folder), MAX_FILES + 1))) > MAX_FILES:
+        return None
+    readable = (path for path in paths if path.is_file() and os.access(path, os.R_OK))
+    return digest_of({path.relative_to(folder).as_posix(): file_digest(path) for path in readable})
+
+
+def folder_warnings(tool: Tool) -> Iterator[str]:
+    """Once the command has run. Its folders are not watched as its files are, since it may well write to one."""
+    base = Path(tool.paths["folder"])
+    for text, digest in tool.folders.items():
+        if digest is None:
+            yield (
+                f"the folder {text} is not keyed, as it holds the working folder or over {MAX_FILES:,} files. "
+                "After a change there, give --force."
+            )
+        elif folder_digest(absolute(text, base), base) != digest:
+            yield (
+                f"the folder {text} changed during the run. It is keyed, so the next run will quantize again. "
+                "For a folder that the command writes to, give it {work}."
+            )
+
+
+def _contents(top: Path) -> Iterator[Path]:
+    """Folders too, so that a loop of links reaches the limit."""
+    for folder, below, files in os.walk(top, followlinks=True):
+        below[:] = [name for name in below if not name.startswith(".") and name != "__pycache__"]
+        yield from (Path(folder, name) for name in (*below, *files))
 
 
 def placeholders(arguments: Sequence[str]) -> list[str]:

@@ -64,6 +64,9 @@ def put_model(
     """Take in the GGUF file or the folder that a tool wrote. The facts say all that `locate_model` would of it."""
     if path.is_file():
         (work / "made").mkdir()
+        if path.is_symlink():  # a relative one would not survive the move
+            (work / "link").symlink_to(path.resolve())
+            path = work / "link"
         path = path.rename(work / "made" / GGUF)
     try:
         if not path.exists():

@@ -6,7 +6,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -40,6 +40,7 @@ class Tool(Outside):
     name: str  # with its version
     paths: Mapping[str, str]  # of what is run, by its part in the work
     arguments: tuple[str, ...] = ()  # of a command, as they were given
+    folders: Mapping[str, str | None] = field(default_factory=dict)  # that those name, with a digest if keyed
 
     @classmethod
     def of(cls, name: str, paths: Mapping[str, Path], files: Iterable[Path], version: object = None) -> "Tool":

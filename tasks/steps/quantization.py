@@ -118,9 +118,11 @@ def quantize_by_command(
     """`calibration` is the set in each of the `forms` that the arguments ask for."""
     with work_folder(store) as work:
         (out := work / "result" / "model").parent.mkdir()
+        (scratch := work / "scratch").mkdir()
         values = options | {
             "base": path_of(base),
             "out": out,
+            "work": scratch,
             "scheme": scheme,
             "threads": how.threads or os.cpu_count(),
         }
@@ -129,4 +131,5 @@ def quantize_by_command(
             clone(store.path(one), copy)  # the tool may write to it
         arguments = [tool.paths["program"], *(command.filled(argument, values) for argument in tool.arguments)]
         run_tool(tool.name, arguments, work, how, cwd=Path(tool.paths["folder"]))
-        return put_model(store, out if out.exists() else out.with_suffix(".gguf"), work, base, tool.name)
+        path = out if out.exists() else out.with_suffix(".gguf")
+        return put_model(store, path, work, base, tool.name, list(command.folder_warnings(tool)))

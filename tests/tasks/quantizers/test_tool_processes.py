@@ -100,6 +100,54 @@ def test_a_file_after_an_equals_sign_is_keyed_by_its_bytes(tmp_path):
     assert found[0] == found[2] != found[1]
 
 
+@pytest.mark.parametrize(
+    ("words", "file"),
+    [
+        (["--presets=presets"], "presets/deep/w4.yaml"),
+        (["-m", "kit.main"], "kit/deep/round.py"),
+        (["-m", "kit.main"], "helper.py"),
+        (["run.py"], "helper.py"),
+        (["-m", "elsewhere"], "on_path/elsewhere.py"),
+    ],
+)
+def test_a_named_folder_and_what_python_imports_are_keyed(tmp_path, monkeypatch, words, file):
+    def write(name, text):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+        return command.find_tool([sys.executable, *words, "{out}"], {}, tmp_path).digest
+
+    monkeypatch.setenv("PYTHONPATH", "on_path")
+    (tmp_path / "kit").mkdir()
+    (tmp_path / "kit/main.py").write_text("def main():\n    import os.path, helper as h  # why\n")
+    (tmp_path / "run.py").write_text("from kit.main import main\n")
+    (tmp_path / "helper.py").write_text("import kit")
+    (tmp_path / "on_path").mkdir()
+    (tmp_path / "on_path/elsewhere.py").touch()
+    first = write(file, "bits = 4")
+    assert first != write(file, "bits = 8") and first == write(file, "bits = 4") == write("unrelated.py", "")
+
+
+def test_the_version_of_a_package_that_a_program_imports_is_keyed(tmp_path, monkeypatch):
+    (program := tmp_path / "tool").write_text(f"#!{sys.executable}\nfrom some_tool.cli import main\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    before = command.find_tool([str(program), "{out}"], {}, tmp_path).digest
+    (folder := tmp_path / "some_tool-2.dist-info").mkdir()
+    (folder / "METADATA").write_text("Name: some-tool\nVersion: 2\n")
+    assert command.find_tool([str(program), "{out}"], {}, tmp_path).digest != before
+
+
+def test_a_folder_that_is_not_keyed_or_that_changes_is_told_of(tmp_path):
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "loop").mkdir()
+    for name in "ab":
+        (tmp_path / "loop" / name).symlink_to(".")
+    tool = command.find_tool([sys.executable, ".", "loop", "logs", "{out}"], {}, tmp_path)
+    (tmp_path / "logs" / "today").touch()
+    here, loop, logs = command.folder_warnings(tool)
+    assert "folder . is not keyed" in here and "loop is not keyed" in loop and "logs changed" in logs
+
+
 def test_an_environments_versions_are_remembered_until_a_package_changes(tmp_path, monkeypatch):
     def install(version):
         (folder := tmp_path / f"some_tool-{version}.dist-info").mkdir()
