@@ -6,6 +6,7 @@ SELECT arg_max(body ->> 'name', run_at) AS model, digest AS model_digest,
 FROM internal.entries WHERE kind = 'registration' GROUP BY ALL;
 
 -- A failure stands until a later run scores a model of that name, or fails on other bytes under it.
+-- Where there were no bytes, as after a quantizer's failure, registering some is enough.
 CREATE VIEW failures AS
 WITH failed AS (
     SELECT body ->> 'model' AS model, nullif(digest, '') AS model_digest, body ->> 'cause' AS cause,
@@ -14,9 +15,12 @@ WITH failed AS (
 ), scored AS (
     SELECT body ->> 'model' AS model, max(run_at) AS until FROM internal.entries
     WHERE kind = 'score' AND is_current GROUP BY ALL
+), registered AS (
+    SELECT body ->> 'name' AS model, max(run_at) AS made FROM internal.entries
+    WHERE kind = 'registration' AND is_current GROUP BY ALL
 )
 SELECT model, model_digest, cause, run_id, last AS run_at
-FROM failed LEFT JOIN scored USING (model)
-WHERE coalesce(last >= until, true)
+FROM failed LEFT JOIN scored USING (model) LEFT JOIN registered USING (model)
+WHERE coalesce(last >= until, true) AND (model_digest IS NOT NULL OR coalesce(last >= made, true))
 QUALIFY last = max(last) OVER (PARTITION BY model)
     OR model_digest = first(model_digest) OVER (PARTITION BY model ORDER BY last DESC);

@@ -24,6 +24,7 @@ from lossbook.store.keys import digest_of
 from lossbook.store.records import Record
 from lossbook.store.runs import Entry
 from lossbook.tasks.models.locate import ModelFiles
+from lossbook.tasks.quantizers.process import ToolError
 from lossbook.tasks.steps.sweeps import rank_recipes
 
 SHAPING_OPTIONS = ("command", "tensor_types", "tool_options")  # the quantizer's options that are not about its place
@@ -112,6 +113,8 @@ class Scheme:
             earlier = [one for one in self._cells[: self._cells.index(cell)] if one.recipe is cell.recipe]
             sets = {one.calibration[0].digest for one in earlier if one.calibration} - {PENDING.digest}
             cell.is_repeat = cell.calibration[0].digest in sets
+        elif self._quantization.calibration_use == "needed":
+            raise InputError(f"{self._quantization.scheme} needs a calibration set, so it cannot take the recipe none.")
         if cell.is_repeat:
             return None
         made = self._quantization.made(runner, cell.calibration, cell.name, origin=cell.origin)
@@ -120,7 +123,12 @@ class Scheme:
     def _quantize(self, cell: _Cell, runner: Runner) -> list[Entry]:
         cell.made, cell.calibration, cell.results = None, None, {}
         if any(_has_reference(runner, comparison) for comparison in self._comparisons):
-            cell.made = self._made(cell, runner)
+            try:
+                cell.made = self._made(cell, runner)
+            except (InputError, ToolError) as error:
+                self._quantization.failed(runner, cell.name, cell.origin, error)
+                runner.notes.append(f"{cell.name} could not be made.")  # its error may be that of many, and names none
+                raise
         return cell.made.entries if cell.made else []
 
     def _comparison_job(self, cell: _Cell, comparison: Comparison) -> Job:
@@ -149,6 +157,7 @@ class Scheme:
         asked = {
             recipe: [one for one in self._cells if (self._is_blind or one.recipe is recipe) and not one.is_repeat]
             for recipe in self._recipes
+            if recipe.sets or self._quantization.calibration_use != "needed"  # what cannot exist is no rival
         }
         scored = {recipe: [one for one in cells if dataset in one.results] for recipe, cells in asked.items()}
         ranked = {recipe: cells for recipe, cells in scored.items() if cells}

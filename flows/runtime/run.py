@@ -15,6 +15,7 @@ from lossbook.flows.runtime.options import RunOptions
 from lossbook.flows.runtime.planner import Planner
 from lossbook.flows.runtime.request import Outcome, Request
 from lossbook.flows.runtime.runner import Job, Runner
+from lossbook.flows.runtime.sweep_notes import once_for_each_scheme
 from lossbook.store import journal
 from lossbook.store.cache import Cache
 from lossbook.store.damage import trace_damage
@@ -114,7 +115,7 @@ class Run:
             entries=[entry for entry in file.entries if entry.kind != "failure"],
             results=results,
             records={record.id: record for record in self.runner.records.values()},
-            notes=list(dict.fromkeys([*self._notes(), *warnings])),
+            notes=once_for_each_scheme(dict.fromkeys([*self._notes(), *warnings]), results),
             failures=list(self.runner.failures.values()),
             breaches=breaches,
         )

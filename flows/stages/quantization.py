@@ -20,6 +20,7 @@ from lossbook.tasks.models.placement import ToolRun
 from lossbook.tasks.models.training import Training
 from lossbook.tasks.quantizers import command, llama_cpp, llm_compressor
 from lossbook.tasks.quantizers.models import GGUF, files_beside, least_bytes, model_of
+from lossbook.tasks.quantizers.process import ToolError
 from lossbook.tasks.quantizers.tool import CalibrationUse, Pairs, Tool, checked_options, find_python
 from lossbook.tasks.steps.calibration import export_set
 from lossbook.tasks.steps.quantization import compress, convert_to_gguf, quantize_by_command, quantize_gguf
@@ -122,16 +123,29 @@ class Quantization:
                 f"The set {calibration[1]} is no longer in the store. Build it again with `lossbook calib`."
             )
         parts = checked_parts(runner, self.base, *calibration) if calibration else None
-        if self.quantizer == "llama.cpp":
-            record, more = self._gguf(runner, parts)
-        else:
-            record, more = self._folder(runner, calibration[0] if calibration else None), []
-        model = self._model(runner, record, name, origin, location)
+        try:
+            if self.quantizer == "llama.cpp":
+                record, more = self._gguf(runner, parts)
+            else:
+                record, more = self._folder(runner, calibration[0] if calibration else None), []
+            model = self._model(runner, record, name, origin, location)
+            if model.digest == self.base.digest:
+                raise InputError(
+                    f"{self.tool.name} gave {self.base.name} back unchanged as {self.scheme}. "
+                    "Check the scheme and the tool's settings."
+                )
+        except (InputError, ToolError) as error:
+            self.failed(runner, name, origin, error)
+            raise
         warnings = [f"{name}: {text}" for text in (*warnings, *more, *(record.facts["warnings"] or ()))]
         runner.note(*warnings)
         entries = self._entries(runner, model, calibration, tags or {})
         kept = replace(entries[-1], body=entries[-1].body | {"warnings": warnings}, cached=runner.is_hit(record))
         return Quantized(record, model, [*entries[:-1], kept], warnings)
+
+    def failed(self, runner: Runner, name: str, origin: str | None, error: Exception) -> None:
+        """Put the model in the view `failures`."""
+        runner.unusable.name(name, self.stand_in(name, origin).origin, str(error))
 
     def _gguf(self, runner: Runner, parts: Record | None) -> tuple[Record, list[str]]:
         def source() -> ModelFiles:
@@ -156,7 +170,14 @@ class Quantization:
             assert rows and self.base.tokenizer
             call = export_set(calibration=rows, form=form or "", suffix=suffix, tokenizer=self.base.tokenizer)
             files.append(runner(call).output if form else rows)
-        return runner(quantize_by_command(calibration=files, forms=forms, **common))
+        common |= {name: _linkable(common[name]) for name in ("base", "beside", "tool")}
+        record = runner(quantize_by_command(calibration=files, forms=forms, **common))
+        if not record.pending and runner.is_hit(record):
+            runner.notes.append(
+                f"An earlier result of {self.tool.name} was used. The key has its arguments, what they name and what "
+                "Python scripts import; after a change to anything else that it reads, give --force."
+            )
+        return record
 
     def _model(self, runner: Runner, record: Record, name: str, origin: str | None, location: str) -> ModelFiles:
         named = self.stand_in(name, origin)
@@ -188,6 +209,10 @@ class Quantization:
 def drop_weights(runner: Runner, made: Quantized) -> None:
     """As `gc --weights` would. Its scores stay, and it is made again if another is asked for."""
     runner.drop(*made.record.pieces)
+
+
+def _linkable(given: Outside) -> Outside:
+    return replace(given, hashed=tuple(replace(file, may_be_linked=True) for file in given.hashed))
 
 
 def _is_quantized(model: ModelFiles) -> bool:

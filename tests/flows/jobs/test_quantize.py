@@ -185,7 +185,7 @@ def test_too_little_disk_for_the_copy_leaves_nothing_and_keeps_the_result(quanti
 
 def test_what_a_tool_links_is_copied(quantize):
     Path("tool.py").write_text(
-        "import os, shutil, sys\nbase, out = sys.argv[1:]\nshutil.copytree('beta', out, copy_function=os.link)\n"
+        "import os, shutil, sys\nbase, out = sys.argv[1:]\nshutil.copytree(base, out, copy_function=os.link)\n"
         "os.remove(out + '/model.safetensors')\n"
         "os.symlink(os.path.abspath('beta/model.safetensors'), out + '/model.safetensors')"
     )
@@ -193,7 +193,15 @@ def test_what_a_tool_links_is_copied(quantize):
     store = Store.find()
     assert {(store.root / file).lstat().st_nlink for file in store.objects(WEIGHTS)} == {1}
     assert not any((store.root / file).is_symlink() for file in store.objects(WEIGHTS))
-    assert Path("beta/config.json").stat().st_mode & 0o200 and Path("beta/model.safetensors").exists()
+    assert Path("alpha/config.json").stat().st_mode & 0o200 and Path("beta/model.safetensors").exists()
+
+
+def test_a_tool_that_changes_nothing_is_a_failure_until_the_model_is_made(quantize, cli):
+    Path("same.py").write_text("import shutil, sys; shutil.copytree(*sys.argv[1:])")
+    assert "gave alpha back unchanged" in quantize(words="same.py {base} {out}", how=cli.refuses)
+    assert cli.sql("SELECT model FROM failures") == [{"model": "q"}]
+    assert "--force" not in quantize(how=cli).err and not cli.sql("FROM failures")
+    assert "anything else that it reads, give --force" in quantize(how=cli).err
 
 
 def test_gc_clears_the_work_folder_of_a_killed_run_and_leaves_a_live_one(quantize, cli):

@@ -1,4 +1,4 @@
-"""`quantize` with the real llama.cpp, on tiny models."""
+"""`quantize` and `sweep` with the real llama.cpp, on tiny models."""
 
 import shutil
 import subprocess
@@ -91,6 +91,29 @@ def test_the_weights_are_those_of_the_tools_run_by_hand(quantize, programs, cli)
         subprocess.run([programs / words.split()[0], *words.split()[1:]], check=True, capture_output=True)
     ours, by_hand, plain = (tensors(name)["blk.1.ffn_up.weight"].data for name in ("q.gguf", "hand.gguf", "plain.gguf"))
     assert np.mean(ours == by_hand) > 0.99 > np.mean(ours == plain)
+
+
+def test_the_merged_matrix_is_the_sum_of_the_parts_measured_by_hand(quantize, programs):
+    parts = {"a": ("story.txt", 4), "b": ("notes.txt", 2), "a_again": ("story.txt", 4)}
+    tables = (f'[[part]]\nname = "{name}"\nsource = "{file}"\nrows = {rows}\n' for name, (file, rows) in parts.items())
+    Path("mix.toml").write_text("length = 32\n" + "".join(tables))
+    quantize("Q4_0", "--calibration", "mix.toml")
+    for name, (file, rows) in parts.items():
+        words = f"-m base.gguf -f {file} -c 32 --chunks {rows} -t 1 -o {name}.gguf".split()
+        subprocess.run([programs / "llama-imatrix", *words], check=True, capture_output=True)
+    ours, by_hand = tensors(Store.find().path(newest("merge_importance").output)), [tensors(f"{n}.gguf") for n in parts]
+    assert ours.keys() == by_hand[0].keys() and steps()["measure_importance"] == 2
+    for name, tensor in ours.items():
+        np.testing.assert_allclose(tensor.data, sum(part[name].data for part in by_hand), rtol=1e-5)
+
+
+def test_conversations_are_measured_with_their_special_tokens(quantize, cli):
+    turns = [[{"role": role, "content": tiny.prose(2, index)} for role in ("user", "assistant")] for index in range(30)]
+    tiny.write_jsonl(Path("chat.jsonl"), [{"messages": one} for one in turns])
+    Path("chat.toml").write_text('length = 32\n[[part]]\nsource = "chat.jsonl"\nchat = true\nrows = 6\n')
+    cli("calib", "chat.toml", "--tokenizer", "alpha", "--name", "rows")
+    quantize("Q4_0", "--calibration", "rows")
+    assert newest("measure_importance").facts["rows_back"] == 6
 
 
 def test_the_same_inputs_give_the_same_bytes_in_another_store(quantize):
@@ -189,12 +212,16 @@ def test_what_cannot_work_is_refused(quantize, cli, monkeypatch):
     assert "already quantized" in warnings(again)
 
 
-def test_a_folder_is_converted_once_and_again_only_when_gc_took_it(quantize, converter, cli):
-    # The converter takes a byte-level tokenizer only if it is on its list, and any that is like Llama 2's.
+def make_alpha_convertible():
+    """The converter takes a byte-level tokenizer only if it is on its list, and any that is like Llama 2's."""
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁acehot", "▁t", "at"]
     vocabulary = {piece: index for index, piece in enumerate(pieces)}
     shutil.rmtree("alpha")
     tiny.make_model(Path("alpha"), tokenizer=LlamaTokenizer(vocab=vocabulary, merges=[("▁", "t"), ("a", "t")]))
+
+
+def test_a_folder_is_converted_once_and_again_only_when_gc_took_it(quantize, converter, cli):
+    make_alpha_convertible()
     made = quantize("Q4_0", "--converter", converter, "--calibration", "mix.toml", base="alpha")
     assert made["results"][0]["base"] == "alpha"
     Path("alpha").rename("moved")
@@ -204,3 +231,29 @@ def test_a_folder_is_converted_once_and_again_only_when_gc_took_it(quantize, con
     assert quantize("Q8_0", "--converter", converter, base="moved", out="q8.gguf")["steps"]["computed"] == 0
     plan = quantize("Q5_0", "--converter", converter, "--dry-run", base="moved")["plan"]
     assert [one["step"] for one in plan if one["state"] == "would run"] == ["convert_to_gguf"]
+
+
+def test_a_sweep_from_a_folder_measures_each_part_once_and_an_edit_only_its_part(quantize, programs, converter, cli):
+    def sweep(how=cli.json):
+        tool = ["--with", "llama.cpp", "--tool-dir", programs, "--converter", converter, "--threads", 1]
+        grid = ["--scheme", "Q4_0", "--scheme", "q4_0", "--scheme", "Q5_0", "--seeds", 2, "--drop-weights"]
+        grid += [word for one in ("none", "mix.toml", "./mix.toml") for word in ("--recipe", one)]
+        return how("sweep", "alpha", *tool, *grid, "--data", "docs.jsonl", "--length", 32, "--limit", 4)
+
+    make_alpha_convertible()
+    Path("mix.toml").write_text(RECIPE.replace("rows", 'packer = "sampled"\nrows'))
+    first = sweep()
+    assert [(row["scheme"], row["recipe"], row["seeds"]) for row in first["results"]] == [
+        (scheme, *recipe) for scheme in ("Q4_0", "Q5_0") for recipe in (("none", 1), ("mix.toml", 2))
+    ]
+    assert first["results"][0]["kl_mean"] > first["results"][2]["kl_mean"] > 0
+    assert [steps()[name] for name in ("convert_to_gguf", "measure_importance", "quantize_gguf")] == [1, 4, 6]
+    fell_back = [note for note in sweep(cli).err.splitlines() if "fell back" in note]
+    assert [note.split(": ")[1] for note in fell_back] == ["alpha Q4_0", "alpha Q5_0"]
+    assert all(note.endswith("(For 3 models.)") for note in fell_back)
+    assert len(list(Store.find().objects("weights"))) == 1  # the converted base
+    again = sweep()
+    assert (again["steps"]["computed"], again["results"]) == (0, first["results"])
+    Path("notes.txt").write_text(tiny.prose(100, 2))
+    sweep()
+    assert steps()["measure_importance"] == 6 and newest("measure_importance").facts["rows"] == 1

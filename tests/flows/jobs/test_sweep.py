@@ -102,17 +102,22 @@ def test_a_recipe_that_no_seed_changes_counts_as_one_seed(sweep):
     assert "only 1 different set" in rows[1]["warnings"][0] and calls() == 3
 
 
-def test_a_failed_cell_stops_no_other_and_is_all_that_the_next_run_computes(sweep):
+def test_a_failed_cell_stops_no_other_and_is_all_that_the_next_run_computes(sweep, cli):
     Path("broken").write_text("2")
-    rows = sweep("--seeds", 2, status=1)["results"]
+    rows = sweep("--seeds", 2, "--max-kl", 9, status=1)["results"]
+    (failed,) = cli.sql("FROM failures")
+    assert failed["model"] == "alpha fine good.toml seed 1" and "out of luck" in failed["cause"]
     assert [row["seeds"] for row in rows] == [1, 2] and "1 of the 2 seeds of good.toml failed" in rows[0]["warnings"][0]
     assert [row["seeds"] for row in sweep("--seeds", 2)["results"]] == [2, 2] and calls() == 5
+    assert not cli.sql("FROM failures")
 
 
-def test_no_recipe_is_the_best_while_another_has_no_result(sweep, cli):
-    ran = sweep("--seeds", 2, "--json", recipes=["good.toml", "none"], how=cli, status=2)
-    (row,) = json.loads(ran.out)["results"]
-    assert "needs a calibration set" in ran.err and "no result for none" in row["warnings"][0]
+def test_no_recipe_is_the_best_while_another_has_failed_but_one_that_cannot_exist_is_no_rival(sweep, cli):
+    write_recipe("long.toml", rows=9999, packer="blocks")
+    ran = sweep("--json", recipes=["good.toml", "poor.toml", "none"], how=cli, status=2)
+    assert "cannot take the recipe none" in ran.err and json.loads(ran.out)["results"][0]["verdict"] == "best"
+    row, _ = sweep(recipes=["good.toml", "poor.toml", "long.toml"], status=2)["results"]
+    assert row["verdict"] == "no clear difference" and "no result for long.toml" in row["warnings"][0]
 
 
 def test_dropped_weights_keep_their_scores_and_are_made_again_for_a_new_one(sweep):
