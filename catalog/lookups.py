@@ -55,6 +55,17 @@ def forgotten_scores(store: Store) -> set[str]:
         return {row["score_id"] for row in select(connection, query)}
 
 
+def results_without_records(store: Store) -> list[str]:
+    """The names of those from other stores that would be current, and that no view can show."""
+    query = """
+        SELECT DISTINCT coalesce(body ->> 'name', (body ->> 'model') || ' on ' || (body ->> 'dataset'), kind) AS name
+        FROM internal.entries ANTI JOIN internal.records USING (record_id)
+        WHERE is_current AND record_id IS NOT NULL AND merged_from <> '' ORDER BY ALL
+    """
+    with connect(store) as connection:
+        return [row["name"] for row in select(connection, query)]
+
+
 def calibration_named(store: Store, reference: str) -> tuple[Stored, str] | None:
     """A calibration set and its name, found by that name, by its digest, or by the digest of an export of it."""
     if not store.exists:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from lossbook.catalog.entries import Stager
-from lossbook.catalog.lookups import forgotten_scores
+from lossbook.catalog.lookups import forgotten_scores, results_without_records
 from lossbook.catalog.publish import publish
 from lossbook.flows.runtime.failures import explained
 from lossbook.flows.runtime.options import Spec, checked
@@ -55,16 +55,26 @@ def pull(url: Spec | RemoteUrl | None, **given: Any) -> Transfer:
             progress=Meter(quiet=options.get("quiet", False)).bar,
         )
         if not dry_run:
-            publish(store)
-            after = forgotten_scores(store)
-            if back := sorted(before - after):
-                done.notes.append(
-                    f"Forgotten scores are current again, because a colleague has asked for them since: "
-                    f"{', '.join(back)}. `lossbook forget` hides them again."
-                )
-            if hidden := sorted(after - before):
-                done.notes.append(f"These scores are hidden, because a colleague forgot them: {', '.join(hidden)}.")
+            publish(store, replace=bool(done.objects))  # an old comparison's intervals come from its objects
+            done.notes += _surprises(store, before)
     return done
+
+
+def _surprises(store: Store, forgotten_before: set[str]) -> Iterator[str]:
+    """Rows that a pull has brought back, hidden, or been unable to bring."""
+    forgotten = forgotten_scores(store)
+    if back := sorted(forgotten_before - forgotten):
+        yield (
+            f"Forgotten scores are current again, because a colleague has asked for them since: {', '.join(back)}. "
+            "`lossbook forget` hides them again."
+        )
+    if hidden := sorted(forgotten - forgotten_before):
+        yield f"These scores are hidden, because a colleague forgot them: {', '.join(hidden)}."
+    if lacking := results_without_records(store):
+        yield (
+            f"The views lack {len(lacking):,} results, such as {lacking[0]!r}, because their records are damaged or "
+            "missing. Push again from the store that made them, or compute them again."
+        )
 
 
 def _ends(url: Spec | RemoteUrl | None, options: TransferOptions) -> tuple[Store, Remote]:

@@ -209,11 +209,14 @@ class RemoteCache:
         problems = self.remote.each(partial(objects.fetch_object, self.remote, self.store), absent.values())
         failed = {file: problem for file, problem in zip(absent, problems, strict=True) if problem}
         self._unusable |= failed.keys()
-        # What `gc` took here may never have been pushed.
         self._warn_of([file for file in failed if failed[file] == "damaged"], "damaged")
-        self._warn_of([file for file in failed if failed[file] == "missing" and self._was_promised(file)], "missing")
+        missing = [file for file in failed if failed[file] == "missing" and self._was_promised(file)]
+        if weights := {file for file in missing if objects.is_weights(absent[file])}:
+            self._warn(f"The remote {self.url} lacks weights that are needed. Only `push --weights` uploads them.")
+        self._warn_of([file for file in missing if file not in weights], "missing")
 
     def _was_promised(self, file: str) -> bool:
+        """What `gc` took here may never have been pushed."""
         return self.store.let_go(file) != "collected" and not self.store.mark(file, "lost").exists()
 
     def _warn_of(self, files: list[str], problem: str) -> None:

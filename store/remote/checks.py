@@ -21,6 +21,9 @@ RECORD = re.compile(rf"(records/[0-9a-f]{{2}}/[0-9a-f]{{64}}/{_FILE})(?:\.([0-9a
 RUN = re.compile(rf"runs/merged/[0-9a-f]{{16}}/\d{{4}}-\d\d/{_FILE}\.json", re.ASCII)
 LIST = re.compile(r"runs/lists/[0-9a-f]{16}\.json")
 WORD = re.compile(r"[\w-]{1,64}", re.ASCII)  # a run's id becomes the name of a lock
+# The views cast these facts of a result, so one record with text there would fail every query.
+NUMBER = re.compile(r"tokens|bytes|words|units|same_top|\w+_(?:sum|squares|nn|nv|vv)")
+REQUIRED_FACTS = {"score": {"score_id", "tokens", "nll_sum"}, "comparison": {"tokens", "nll_sum", "kl_sum"}}
 
 _records, _runs, _entries = TypeAdapter(Record), TypeAdapter(RunFile), TypeAdapter(list[Entry])
 
@@ -39,9 +42,13 @@ def checked_record(name: str, content: bytes) -> Record:
     _require(record.key == digest_of([record.action, record.libraries]))
     _require(WORD.fullmatch(record.run_id) and datetime.fromisoformat(record.created_at).tzinfo)
     _require(all(OBJECT.fullmatch(one.file) and one.size >= 0 for one in record.made))
-    if any(
-        one.kind in WEIGHT_KINDS for one in record.pieces
-    ):  # these names are given to files, in and outside the store
+    if required := REQUIRED_FACTS.get(record.output.kind):
+        _require(required <= record.facts.keys())
+        _require(
+            all(isinstance(record.facts[name], int | float | None) for name in filter(NUMBER.fullmatch, record.facts))
+        )
+    # These names are given to files, in and outside the store.
+    if any(one.kind in WEIGHT_KINDS for one in record.pieces):
         _require(all({"", ".", ".."}.isdisjoint(file.split("/")) for file in record.facts["files"]))
     return record
 

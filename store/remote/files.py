@@ -50,13 +50,13 @@ class Remote:
         self._opening, self._pinging = threading.Lock(), threading.Lock()
         self._turn: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
 
-    def open(self, *, create: bool = False) -> bool:
-        """Call this first. It says whether anything has been pushed there."""
+    def open(self, *, create: bool = False, repair: bool = False) -> bool:
+        """Call this first. It says whether anything has been pushed there. To `repair`, a damaged marker is none."""
         with self._opening:
             if self._fs is None:
                 self._connect()
             if not self._exists:
-                self._exists = self._check_format()
+                self._exists = self._check_format(repair)
             if create and not self._exists:
                 if self.read("store.json", 1) is not None:
                     raise InputError(f"{self.url} is a store, not a remote. Use `lossbook merge`, or a new folder.")
@@ -129,14 +129,16 @@ class Remote:
         opened[0].dircache.use_listings_cache = False  # others are writing
         self._fs, self._root = opened[0], opened[1].rstrip("/")
 
-    def _check_format(self) -> bool:
+    def _check_format(self, repair: bool) -> bool:
         if (content := self.read(MARKER, 4096)) is None:
             return False
         try:
             found = int(json.loads(content)["format"])
         except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
-            raise InputError(
-                f'{self.url}/{MARKER} holds no format number. If this is a remote, put {{"format": {FORMAT}}} in it.'
+            if repair:
+                return False
+            raise RemoteError(
+                f"{self.url}/{MARKER} holds no format number. If this is a remote, `lossbook push --force` repairs it."
             ) from None
         if found > FORMAT:
             raise InputError(

@@ -14,7 +14,7 @@ from lossbook.store.weights import WEIGHT_KINDS
 
 Advance = Callable[[int], None]  # is told of bytes as they are moved
 # Small, and read by the views of a result. They come with its record, where the others wait until they are needed.
-SUMMARY_KINDS = ("score", "comparison", "kl_sums", "windows", "calibration_rows", "overlap", "model")
+SUMMARY_KINDS = ("score", "comparison", "kl_sums", "windows", "calibration_rows", "overlap")
 NAMED_HEAD_BYTES = 1024  # up to this, a reference's head only names a tensor of the checkpoint
 
 
@@ -74,3 +74,10 @@ def leave_behind(store: Store, artifact: Stored) -> None:
     if not (store.root / artifact.file).exists():
         leave_mark(store.mark(artifact.file, "remote"))
         store.mark(artifact.file, "lost").unlink(missing_ok=True)
+
+
+def do_without(store: Store, artifact: Stored) -> None:
+    """The remote has not got it either, so it is as after `gc`. One that was lost here stays lost."""
+    if not store.mark(artifact.file, "lost").exists():
+        leave_mark(store.mark(artifact.file, "collected"))
+        store.mark(artifact.file, "remote").unlink(missing_ok=True)

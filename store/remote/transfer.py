@@ -17,7 +17,6 @@ from lossbook.store.remote.records import RecordReader, listed_records, send_rec
 from lossbook.store.remote.runs import WholeRun, file_of
 from lossbook.store.remote.selection import undoubted, with_lineage
 from lossbook.store.runs import StoredRun
-from lossbook.store.verify import is_absent
 
 T = TypeVar("T")
 # Given what is moved, how much and in which unit, it gives a function to tell of each advance.
@@ -61,8 +60,8 @@ class Push:
         records = _sound({name: read_record(store, name) for name in journal.names(store, "records")}, done)
         if only:
             records, found = _chosen(only, records, found)
-        is_empty = not self.remote.open()
-        self.remote.open(create=not self.dry_run)
+        is_empty = not (self.force or self.remote.open())
+        self.remote.open(create=not self.dry_run, repair=self.force)
         sent = self.records(records, done, are_new=is_empty)
         sizes = runs.listed_runs(self.remote)
         there = {file_of(name): name for name in sizes}
@@ -160,13 +159,17 @@ def pull(
     with progress("pull objects", sum(one.size for one in wanted), "bytes") as advance:
         problems = remote.each(partial(objects.fetch_object, remote, store, advance=advance), wanted)
     _count(done, [one for one, problem in zip(wanted, problems, strict=True) if not problem])
-    for artifact in absent:
+    for artifact in {*absent} - {*wanted}:
         objects.leave_behind(store, artifact)
+    missing = []
     for artifact, problem in zip(wanted, problems, strict=True):
         if problem == "damaged" or (problem and artifact.kind in objects.SUMMARY_KINDS):
             done.damaged.append(artifact.file)
             store.mark_lost(artifact.file)
-    if missing := [one.file for one in wanted if not store.has(one) and not is_absent(store, one.file)]:
+        elif problem:
+            missing.append(artifact.file)
+            objects.do_without(store, artifact)
+    if missing:
         done.notes.append(
             f"{len(missing):,} objects are missing from the remote, such as {missing[0]}. They may be weights, or "
             "`gc` may have taken them before the push. A step that needs one makes it again."

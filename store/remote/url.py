@@ -32,7 +32,11 @@ class RemoteUrl:
         if not isinstance(value, str | os.PathLike) or not (text := os.fspath(value).strip()):
             raise InputError("The remote is empty, or not text. Give a URL such as s3://bucket/prefix, or a folder.")
         if "://" not in text and not re.match(r"[^/]+:", text):
-            folder = str(Path(text).expanduser().absolute())
+            folder = str(Path(os.path.expanduser(text)).absolute())  # noqa: PTH111 (`Path` raises for an unknown user)
+            if "::" in folder:
+                raise InputError(
+                    "The remote's path holds ::, which fsspec reads as a chain of URLs. Rename the folder."
+                )
             return cls(folder, folder)
         protocol, _, rest = text.partition("://")
         login, _, place = rest.rpartition("@")
@@ -61,7 +65,8 @@ class RemoteUrl:
         return cls.chosen(text if "://" in text or text == "none" else file.parent / Path(text).expanduser())
 
     def require_apart(self, store: Store) -> None:
-        if self.protocol == "file" and Path(self.name.removeprefix("file://")).resolve().is_relative_to(store.root):
+        folder = Path(self.for_fsspec()[0].removeprefix("file://"))
+        if self.protocol == "file" and folder.resolve().is_relative_to(store.root):
             raise InputError(f"The remote {self} is in the store itself. Give another folder.")
 
     @property
@@ -83,7 +88,7 @@ class RemoteUrl:
         if login := re.search(r"(?<=s3://)([^:/]*):(.*)@", url):  # s3fs would take it for the bucket
             options |= {"key": unquote(login[1]), "secret": unquote(login[2])}
             url = url.replace(login[0], "")
-        return url, options
+        return unquote(url) if url.startswith("file://") else url, options
 
     def scrubbed(self, text: str) -> str:
         """A library's message, without anything that may be a credential."""
@@ -94,6 +99,13 @@ class RemoteUrl:
         for secret in sorted({*secrets, *map(unquote, secrets)} - {""}, key=len, reverse=True):
             text = re.sub(rf"(?<![^\W_]){re.escape(secret)}" if len(secret) < 4 else re.escape(secret), "***", text)
         return text
+
+
+def holds_credentials(text: str) -> bool:
+    """Whether it is a URL with a password, or with a secret in its query."""
+    return bool(
+        re.match(rf"[\w+.:-]+://(?:[^/]*:.*@|.*\?.*(?:{SECRET_VARIABLE.pattern}|SIG)\w*=)", text, re.IGNORECASE)
+    )
 
 
 def parse_remote(value: Any) -> RemoteUrl | str:

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import itertools
 import logging
 import os
 import signal
@@ -15,6 +16,7 @@ import typer
 from lossbook.cli import server
 from lossbook.cli.output import complain
 from lossbook.store.errors import InputError, LossbookError
+from lossbook.store.remote.url import holds_credentials
 
 # Each is the function `command` in the module of its name.
 COMMANDS = """demo eval compare calib tokenize decode trace filter check sql lineage quantize sweep register report
@@ -82,6 +84,7 @@ def main() -> NoReturn:
 def run(arguments: list[str]) -> int:
     """Run one command, and return its exit status."""
     try:
+        _refuse_stray_credentials(arguments)
         make_app(arguments[0] if arguments else None)(arguments, prog_name="lossbook")
     except SystemExit as end:
         status = end.code if isinstance(end.code, int) else 0
@@ -94,6 +97,19 @@ def run(arguments: list[str]) -> int:
         complain(str(error))
         return 2 if isinstance(error, InputError) else 1
     return 0
+
+
+def _refuse_stray_credentials(arguments: list[str]) -> None:
+    """As in `--upload URL`. Taken for a model or a source, the URL would be quoted in errors, and kept with the run."""
+    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    for before, word in itertools.pairwise(["", *words]):
+        is_expected = before in ("--remote", "--store") or (
+            words[0] in ("push", "pull", "merge") and before != "--only"
+        )
+        if holds_credentials(word) and not is_expected:
+            raise InputError(
+                "A URL with credentials goes only after --remote, push or pull, as in --remote URL --upload."
+            )
 
 
 def _terminate(number: int, _: object) -> NoReturn:

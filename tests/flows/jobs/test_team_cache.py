@@ -119,6 +119,49 @@ def test_damaged_sums_are_a_miss_that_needs_no_model_and_push_force_repairs_them
     assert cli.json("pull", "team", "--store", "other", "--light")["objects"] == 3
 
 
+def test_a_pull_names_a_result_whose_record_is_missing_until_it_is_back(team, cli):
+    next(path for path in team.glob("records/*/*/*") if b'"step":"summarize_comparison"' in path.read_bytes()).unlink()
+    for _ in range(2):
+        assert "lack 1 results, such as 'beta on docs.jsonl'" in cli("pull", "team", *NEW).err
+    cli("push", "team")
+    assert not cli.json("pull", "team", *NEW)["notes"] and cli.sql("FROM comparisons", *NEW)
+
+
+def test_what_gc_took_before_the_push_is_not_promised_by_a_query(team, cli, caplog):
+    cli("gc", "--older-than", 0, "--per-token")
+    cli("push", "thin")
+    cli("pull", "thin", *NEW, "--light")
+    assert "missing from the remote" in cli("pull", "thin", *NEW).err
+    assert not cli.sql("FROM token_nll", *NEW) and "gc --per-token" in caplog.text and "pull" not in caplog.text
+    assert cli.json("pull", "team", *NEW)["objects"] and cli.sql("FROM token_nll LIMIT 1", *NEW)
+
+
+def test_an_old_comparison_gets_its_intervals_when_its_objects_follow_a_light_pull(tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LOSSBOOK_HOME", str(tmp_path / "home"))  # which would remember them
+    cli("push", "team", "--store", shutil.copytree(Path(__file__).parents[2] / "store" / "format-1", "old"))
+    for more in (["--light"], []):
+        cli("pull", "team", *NEW, *more)
+    (row,) = cli.sql("FROM comparisons", *NEW)
+    assert row["kl_low"] < row["kl_mean"] < row["kl_high"]
+
+
+@pytest.mark.parametrize("url", ["s3://me:sesame@team/x", "az://team/x?anon=false&sas_token=sesame"])
+def test_credentials_in_the_wrong_place_are_neither_shown_nor_kept(tmp_path, monkeypatch, cli, url):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LOSSBOOK_REMOTE", "team")
+    slips = [
+        [*EVAL, "--upload", url],
+        ["eval", "alpha", f"--data={url}"],
+        ["push", "alpha", url],
+        ["verify", url],
+        [url],
+    ]
+    for arguments in (*slips, ["pull", "--only", url]):
+        assert "sesame" not in cli.refuses(*arguments)
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_project_file_names_the_remote_and_cannot_upload(team, cli, no_model):
     table = '[datasets]\nd = "docs.jsonl"\n[models]\nm = "alpha"\n[[evaluations]]\ndata = "d"\nprotocol = "documents"\n'
     table += 'shard_tokens = 100\n[run]\nremote = "team"\nstore = "new"\n'

@@ -135,6 +135,11 @@ def test_a_bad_object_is_a_miss_with_a_warning_and_the_next_upload_repairs_it(ou
         lambda body: body | {"created_at": "yesterday"},
         lambda body: body | {"facts": []},
         lambda body: body | {"more": 1},
+        lambda body: body | {"output": body["output"] | {"kind": "score"}},
+        lambda body: (
+            body
+            | {"output": body["output"] | {"kind": "score"}, "facts": {"score_id": "a", "tokens": "many", "nll_sum": 1}}
+        ),
         lambda body: body | {"facts": {"long": "x" * 5000}},
         lambda body: b'{"step":"x",' + journal.encoded(body)[1:],
         lambda body: json.dumps(body, indent="\t").encode(),
@@ -212,6 +217,9 @@ def test_weights_go_only_when_asked(ours, theirs, team, monkeypatch):
     do(theirs, HELLO)
     assert (done := pushed(theirs, team)).left_out == done.records == 1 and not done.objects
     assert "missing from the remote" in pulled(ours, team).notes[0] and not verify(ours).damage
+    (reader := reading(third := Store(team.parent / "third").create(), team)).look_up([HELLO])
+    reader.remote.fetch(next(all_records(third)).made)
+    assert "push --weights" in reader.remote.warnings[0]
     assert pushed(theirs, team, weights=True).objects == pulled(ours, team).objects == 1
 
 
@@ -231,6 +239,29 @@ def test_a_newer_format_and_a_store_are_refused(ours, theirs, team):
     for use in (lambda: pushed(ours, team), lambda: reading(ours, team).look_up([HELLO])):
         with pytest.raises(InputError, match=r"has format 99.*Upgrade lossbook"):
             use()
+
+
+@pytest.mark.parametrize("content", [b"", b'{"format"', b'{"fnrmat": 2}'])
+def test_a_damaged_marker_stops_no_run_and_a_forced_push_repairs_it(ours, theirs, team, content):
+    do(theirs, HELLO)
+    pushed(theirs, team)
+    (team / "remote.json").write_bytes(content)
+    reader = reading(ours, team)
+    assert not reader.look_up([HELLO])
+    (warning,) = reader.remote.warnings
+    assert "push --force" in warning
+    with pytest.raises(files.RemoteError, match="no format number"):
+        pushed(theirs, team)
+    pushed(theirs, team, force=True)
+    assert reading(ours, team).look_up([HELLO])
+
+
+def test_a_loss_here_is_not_hidden_by_a_remote_that_lacks_the_object_too(ours, team):
+    (record,) = do(ours, HELLO)
+    pushed(ours, team)
+    for root in (ours.root, team):
+        (root / record.output.file).unlink()
+    assert verify(ours).damage and not pulled(ours, team).objects and not Cache(ours, "next").find(HELLO)
 
 
 def test_a_remote_that_falls_silent_is_waited_for_once(ours, theirs, team, monkeypatch):

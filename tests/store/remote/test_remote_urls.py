@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lossbook import InputError
-from lossbook.store.remote.url import RemoteUrl
+from lossbook.store.remote.url import RemoteUrl, holds_credentials
 
 FORMS = ["s3://me:{}@team/x", "ftp://me:{}@team/x", "s3://team/x?secret={}", "simplecache::s3://me:{}@team/x"]
 
@@ -30,6 +30,19 @@ def test_a_login_and_a_query_become_storage_options():
     url = RemoteUrl.of("s3://me:a/b+c%40@team/x?endpoint_url=http://127.0.0.1:9&anon=false&token=t+u")
     options = {"key": "me", "secret": "a/b+c@", "endpoint_url": "http://127.0.0.1:9", "anon": False, "token": "t+u"}
     assert url.for_fsspec() == ("s3://team/x", options)
+
+
+def test_a_folder_is_never_taken_for_another():
+    assert RemoteUrl.of(Path("/team/a b").as_uri()).for_fsspec() == ("file:///team/a b", {})
+    assert RemoteUrl.of("/team/a%20b?c").for_fsspec() == ("/team/a%20b?c", {})
+    assert RemoteUrl.of("~no-such-user/x").name.endswith("/~no-such-user/x")
+    with pytest.raises(InputError, match="chain"):
+        RemoteUrl.of("./a::b")
+
+
+@pytest.mark.parametrize("text", ["hf://datasets/a/b@main", "https://wandb.ai/a?run=1", "tcp://host:8786", "a/b@c:d"])
+def test_other_names_are_not_taken_for_credentials(text):
+    assert not holds_credentials(text)
 
 
 def test_a_librarys_message_loses_the_environments_secrets_too(monkeypatch):
