@@ -35,8 +35,10 @@ def add_kl_moments(connection: duckdb.DuckDBPyConnection, store: Store) -> None:
 
 
 def _moments(connection: duckdb.DuckDBPyConnection, store: Store, file: str) -> Any:
+    if not (store.root / file).exists():  # not even from the memo, or two machines would give two answers
+        return None
     subject = ["kl moments", file]  # which is named after its bytes
-    if (moments := recall(subject)) is None and (store.root / file).exists() and not store.is_damaged(file):
+    if (moments := recall(subject)) is None and not store.is_damaged(file):
         ((moments,),) = connection.execute(
             MOMENTS.replace("FILE", quoted(glob.escape(str(store.root / file))))
         ).fetchall()
