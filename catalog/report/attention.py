@@ -1,4 +1,4 @@
-"""The models that need somebody: those that failed, and those whose registration is out of date or has a warning."""
+"""What needs somebody: models that failed or are out of date, and warnings of models, sets and token files."""
 
 from lossbook.catalog.queries import Connection, select
 from lossbook.catalog.report.labels import Row
@@ -13,6 +13,10 @@ MODELS = """
         SELECT model, 'failed' AS state, cause, run_at FROM failures
         UNION ALL SELECT model, 'out of date', out_of_date, run_at FROM registered WHERE out_of_date IS NOT NULL
         UNION ALL SELECT model, 'warning', unnest(warnings), run_at FROM registered
+        UNION ALL SELECT 'calibration set ' || name, 'warning', unnest(warnings), run_at
+        FROM internal.calibration_rows WHERE is_current
+        UNION ALL SELECT 'token file ' || file, 'warning', unnest(warnings), run_at
+        FROM internal.token_file_rows WHERE is_current
     )
     ORDER BY state, run_at DESC, model, cause
 """

@@ -217,6 +217,12 @@ def test_a_warning_is_marked_on_its_rows_and_written_out_once_as_text(book):
     assert re.findall(r"warning (\d)</span> <bdi>(.*?)<", page) == [("1", "&lt;b&gt;cut&lt;/b&gt;"), ("2", "dropped")]
 
 
+@pytest.mark.parametrize(("kind", "title"), [("calibration", "calibration set"), ("token_file", "token file")])
+def test_the_warning_of_a_set_or_a_token_file_has_a_row(book, kind, title):
+    book._run(kind, "mix", {"name": "mix", "warnings": ["<b>short</b>"]}, {}, [], "bpe")
+    assert re.search(rf"(?s)<bdi>{title} mix</bdi>.*&lt;b&gt;short", page_of(book))
+
+
 def test_a_warning_that_names_each_model_counts_as_one_and_a_rare_one_outlives_the_cut(book, monkeypatch):
     monkeypatch.setattr(ranking, "MAX_ROWS", 2)
     for index in range(5):
