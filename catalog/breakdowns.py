@@ -9,9 +9,9 @@ from lossbook.store.pins import gc_paused
 from lossbook.store.runs import Entry
 
 FIGURES = {
-    "score": "nll_sum, perplexity, ci_low, ci_high, bits_per_byte",
-    "comparison": "perplexity, reference_perplexity, ratio, ratio_low, ratio_high, kl_mean, kl_low, kl_high, kl_max, "
-    "same_top, same_top_low, same_top_high, delta_p_mean, delta_p_rms, verdict",
+    "score": "nll_sum, perplexity, ci_low, ci_high, bits_per_byte, word_perplexity",
+    "comparison": "perplexity, reference_perplexity, ratio, ratio_low, ratio_high, kl_mean, kl_low, kl_high, "
+    "kl_median, kl_p90, kl_p99, kl_max, same_top, same_top_low, same_top_high, delta_p_mean, delta_p_rms, verdict",
 }
 
 

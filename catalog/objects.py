@@ -49,7 +49,7 @@ def warn_of_losses(
         [name for file, _, name in rows if is_absent(store, file)],
         "damaged or deleted. Run the command that made them again.",
     )
-    # The macros read `token_kl` only for an old comparison, and say so themselves if it is not there.
+    # The macros keep their rows without `token_kl`, and say so themselves if they needed it for the mean.
     unread = "token_kl" if users_query and "token_kl" not in users_query.lower() else None
     _warn_of(
         [name for file, kind, name in rows if kind != unread and store.let_go(file) == "remote"],
@@ -62,28 +62,6 @@ def _warn_of(names: list[str], fate: str) -> None:
         first, *more = dict.fromkeys(names)
         others = f" and {len(more):,} more" if more else ""
         log.warning(f"The rows of {first!r}{others} are left out, because their file was {fate}")
-
-
-def warn_of_sums_only(store: Store, connection: duckdb.DuckDBPyConnection, query: str) -> None:
-    """A result without per-token values has no rows in their views, which looks like an answer."""
-    lacking = """
-        SELECT e.body ->> 'model', e.body ->> 'dataset', e.score_id, list(o.file) FILTER (o.file IS NOT NULL)
-        FROM internal.entries e LEFT JOIN internal.entries same
-            ON same.score_id = e.score_id AND same.reference_score_id IS NOT DISTINCT FROM e.reference_score_id
-        LEFT JOIN (FROM internal.objects WHERE kind = $view) o ON o.record_id = same.record_id
-        WHERE e.is_current AND e.kind = $kind GROUP BY 1, 2, 3 ORDER BY contains($query, e.score_id) DESC, 1, 2
-    """
-    for view, kind in (("token_nll", "score"), ("token_kl", "comparison")):
-        if not re.search(rf"\b{view}\b", query, re.IGNORECASE):
-            continue
-        rows = connection.execute(lacking, {"view": view, "kind": kind, "query": query}).fetchall()
-        gone = (row for row in rows if all(store.mark(file, "collected").exists() for file in row[3] or ()))
-        if names := [f"{model} on {dataset} ({score_id})" for model, dataset, score_id, _ in gone]:
-            more = f" and {len(names) - 1:,} more" if names[1:] else ""
-            log.warning(
-                f"{view} has no rows for {names[0]!r}{more}, as no per-token values were kept. "
-                "Score again without --sums-only; or after `gc --per-token`, with --force."
-            )
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import glob
 import json
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 import duckdb
 
 from lossbook.catalog import objects
+from lossbook.catalog.gaps import gaps
 from lossbook.catalog.publish import OFFLINE, build_privately, is_ours, publish
 from lossbook.catalog.schema import CATALOG, quoted
 from lossbook.store.errors import InputError, LossbookError
@@ -93,8 +95,8 @@ def users_rows(store: Store, query: str) -> Iterator[tuple[list[str], Iterator[l
     """The column names and rows of a user's query, which can read the store and nothing else, and change nothing."""
     root = store.root.as_posix() + "/"
     with gc_paused(store.root), connect_checked(store, query) as connection:
+        notes = list(gaps(store, connection, query))
         # DuckDB checks a view's file pattern as it is written, with the path's own brackets and stars escaped.
-        objects.warn_of_sums_only(store, connection, query)
         lock_down(connection, root, glob.escape(root))
         try:
             statements = connection.extract_statements(query)
@@ -105,9 +107,11 @@ def users_rows(store: Store, query: str) -> Iterator[tuple[list[str], Iterator[l
                 )
             # A read-only database still allows COPY and ATTACH, even inside a WITH. query() does not.
             cursor = connection.execute("FROM query(?)", [query])
+            for note in notes:
+                objects.log.warning(note)
             yield [column[0] for column in cursor.description], decoded_rows(cursor)
         except duckdb.Error as error:
-            raise _explained(error) from None
+            raise _explained(error, query) from None
 
 
 def lock_down(connection: Connection, *folders: str) -> None:
@@ -118,7 +122,7 @@ def lock_down(connection: Connection, *folders: str) -> None:
     )
 
 
-def _explained(error: duckdb.Error) -> LossbookError:
+def _explained(error: duckdb.Error, query: str) -> LossbookError:
     message = str(error).split("\n\nLINE 1: FROM query(")[0].strip()
     if isinstance(error, duckdb.PermissionException):
         return InputError(
@@ -128,4 +132,6 @@ def _explained(error: duckdb.Error) -> LossbookError:
         return LossbookError(f"{message}\nA file of the store seems damaged. Run `lossbook verify`.")
     if isinstance(error, duckdb.InvalidInputException):  # as our macros raise, with remedies of their own
         return InputError(message.removeprefix("Invalid Input Error: "))
+    if isinstance(error, duckdb.BinderException) and re.search(r'(?i)\b(\w+_by|paired)\(\s*("|\w+\s*[,)])', query):
+        message += "\nA macro takes its column or ids in single quotes, as in perplexity_by('domain')."
     return InputError(f"{message}\nList the views with: lossbook sql 'SHOW TABLES'")

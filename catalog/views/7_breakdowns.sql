@@ -51,17 +51,33 @@ CREATE MACRO internal.require_column(entry_kind, column_name) AS CASE
     ))
 END;
 
+-- Only `rolling` counts words, and only its list of windows has them.
+CREATE MACRO internal.unit_words(score_ids) AS TABLE
+SELECT f.score_id, w.document, sum(w.words) AS words
+FROM $objects(windows) w JOIN (
+    SELECT e.score_id, min(m.file) AS file
+    FROM internal.entries e JOIN internal.inputs i USING (record_id) JOIN internal.objects m ON m.digest = i.digest
+    WHERE e.kind = 'score' AND (e.body ->> 'protocol') = 'rolling' AND m.kind = 'windows'
+        AND e.score_id IN (SELECT unnest(score_ids))
+    GROUP BY ALL
+) f ON w.filename = $store || f.file
+GROUP BY ALL;
+
 CREATE MACRO internal.score_rows_by(column_name, wanted) AS TABLE
 WITH sums AS (
     SELECT score_id, value, bool_or(has_column) AS has_column, count(*) AS documents, sum(u.tokens)::BIGINT AS tokens,
-        sum(u.nll_sum) AS nll_sum, sum(u.bytes) AS bytes, internal.mean(u.tokens, u.nll_sum) AS loss
-    FROM internal.units_by(internal.score_ids('score', wanted), column_name) u GROUP BY score_id, value
+        sum(u.nll_sum) AS nll_sum, sum(u.bytes) AS bytes, sum(w.words) AS words,
+        internal.mean(u.tokens, u.nll_sum) AS loss
+    FROM internal.units_by(internal.score_ids('score', wanted), column_name) u
+    LEFT JOIN internal.unit_words(internal.score_ids('score', wanted)) w USING (score_id, document)
+    GROUP BY score_id, value
 )
 SELECT r.score_id, r.model, r.dataset, s.value, s.documents, s.tokens, s.nll_sum,
     exp(s.loss.mean) AS perplexity,
     exp(s.loss.mean - s.loss.margin) AS ci_low,
     exp(s.loss.mean + s.loss.margin) AS ci_high,
     s.nll_sum / (nullif(s.bytes, 0) * ln(2)) AS bits_per_byte,
+    exp(s.nll_sum / nullif(s.words, 0)) AS word_perplexity,
     r.* EXCLUDE (
         score_id, model, dataset, tokens, nll_sum, perplexity, ci_low, ci_high, bits_per_byte, token_stderr,
         word_perplexity, run_id, run_at, entry_id, row_id, is_current
@@ -91,6 +107,14 @@ WITH pairs AS (
     LEFT JOIN internal.unit_kl(internal.score_ids('comparison', wanted)) k
         ON k.score_id = p.score_id AND k.reference_score_id = p.reference_score_id AND k.unit = u.document
     GROUP BY p.score_id, p.reference_score_id, u.value
+), small AS (
+    -- Quantiles hold every token in memory. DuckDB skips them if the query has no use for them.
+    SELECT DISTINCT score_id FROM internal.comparison_rows WHERE coalesce(entry_id = wanted, is_current) AND tokens <= 2000000
+), quantiles AS (
+    SELECT score_id, reference_score_id, concat('=' || u.value) AS label, quantile_cont(k.kl, [0.5, 0.9, 0.99])::DOUBLE[] AS kl
+    FROM small JOIN token_kl k USING (score_id)
+    JOIN internal.units_by((SELECT list(score_id) FROM small), column_name) u USING (score_id, document)
+    GROUP BY ALL
 )
 SELECT r.score_id, r.reference_score_id, r.model, r.reference, r.dataset, s.value, s.documents, s.tokens,
     exp(s.nll_sum / nullif(s.tokens, 0)) AS perplexity,
@@ -101,6 +125,9 @@ SELECT r.score_id, r.reference_score_id, r.model, r.reference, r.dataset, s.valu
     s.kl.mean AS kl_mean,
     internal.clipped(s.kl.mean - s.kl.margin, 'inf') AS kl_low,
     s.kl.mean + s.kl.margin AS kl_high,
+    q.kl[1] AS kl_median,
+    q.kl[2] AS kl_p90,
+    q.kl[3] AS kl_p99,
     s.kl_max,
     s.top.mean AS same_top,
     internal.clipped(s.top.mean - s.top.margin, 1) AS same_top_low,
@@ -120,6 +147,7 @@ SELECT r.score_id, r.reference_score_id, r.model, r.reference, r.dataset, s.valu
         CASE WHEN s.tokens > 0 AND s.kl_max IS NULL THEN internal.kl_remedy() END
     ) AS problem
 FROM internal.comparison_rows r LEFT JOIN sums s ON s.score_id = r.score_id AND s.reference_score_id = r.reference_score_id
+LEFT JOIN quantiles q ON q.score_id = r.score_id AND q.reference_score_id = r.reference_score_id AND q.label = concat('=' || s.value)
 WHERE coalesce(r.entry_id = wanted, r.is_current)
 ORDER BY r.dataset, r.reference, r.model, r.score_id, try_cast(s.value AS DOUBLE), s.value;
 

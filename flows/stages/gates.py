@@ -83,12 +83,14 @@ def _exceeded(limits: Mapping[str, Any], row: dict[str, Any]) -> Iterator[str]:
 def _require_column(data: EvalData, column: str) -> bool:
     """It reads as far as the first document that has the column."""
     seen: dict[str, None] = {}
-    for meta in itertools.islice(_other_columns(data), data.options.get("limit")):
+    limit = data.options.get("limit")
+    for meta in itertools.islice(_other_columns(data), limit):
         if column in (names := dict.fromkeys(_names(meta))):
             return True
         seen |= names if len(seen) < MAX_LISTED else {}
     remedy = suggestion(column, list(seen)[:MAX_LISTED]) if seen else "It has no other column either. Drop --by."
-    raise InputError(f"{data.source.name} has no column {column!r} beside what is scored. {remedy}")
+    within = f", within --limit {limit}" if limit else ""
+    raise InputError(f"{data.source.name} has no column {column!r} beside what is scored{within}. {remedy}")
 
 
 def _other_columns(data: EvalData) -> Iterator[dict[str, Any]]:

@@ -73,7 +73,8 @@ def test_kl_and_agreement_have_intervals_in_old_and_new_records_whole_and_by_val
         assert row["perplexity"] == approx(np.exp(made.sums(nll)[chosen].sum() / n.sum()))
         assert row["reference_perplexity"] == approx(row["perplexity"] / row["ratio"])
         assert row["delta_p_rms"] == approx(np.sqrt(made.sums(kl**2 / 4)[chosen].sum() / n.sum()))
-        assert row["kl_max"] == approx(kl[np.isin(made.document, np.arange(len(TOKENS))[chosen])].max())
+        own = kl[np.isin(made.document, np.arange(len(TOKENS))[chosen])]
+        assert figures(row, "kl_median kl_p90 kl_p99 kl_max") == approx(np.quantile(own, [0.5, 0.9, 0.99, 1]), 1e-5)
 
 
 def test_groups_add_up_to_the_whole_and_a_dataset_without_the_column_says_so(made):

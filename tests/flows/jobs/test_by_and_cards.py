@@ -1,6 +1,7 @@
 """`--by`, its gates, and `--format markdown`, from the command line, a project and Python."""
 
 import json
+import math
 import re
 import subprocess
 from pathlib import Path
@@ -79,16 +80,23 @@ def test_missing_values_are_a_group_and_one_without_tokens_cannot_pass(project, 
     assert ran.err.count("limit exceeded") == 1 and "is 'x': max-perplexity cannot be judged" in ran.err
 
 
-def test_a_question_about_tokens_that_were_not_kept_gets_the_remedy(project, cli, caplog):
+def test_a_question_that_the_store_cannot_answer_gets_the_remedy(project, cli, caplog):
     lossbook.evaluate("alpha", "story.txt", sums_only=True)
     assert lossbook.sql("FROM token_nll") == [] and "without --sums-only" in caplog.text
     assert "--protocol documents" in cli.refuses("sql", "FROM perplexity_by('domain')")
+    (row,) = lossbook.evaluate("alpha", "docs.jsonl", protocol="rolling", by="domain", sums_only=True).breakdown[:1]
+    words = sum(len(json.loads(line)["text"].split()) for line in Path("docs.jsonl").read_text().splitlines()[::2])
+    assert math.log(row["word_perplexity"]) == approx(row["nll_sum"] / words)
+    lossbook.sql("SELECT value, perplexity FROM perplexity_by('domain') WHERE score_id = 'abcd'")
+    assert "no figures for 'alpha on story.txt" in caplog.text and "'abcd' is no score's whole id" in caplog.text
+    assert "single quotes" in cli.refuses("sql", 'FROM perplexity_by("domain")')
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ((*DOCUMENTS, "--by", "Domain"), "Did you mean 'domain'?"),
+        ((*DOCUMENTS, "--by", "late", "--limit", 1), "within --limit 1"),
         ((*DOCUMENTS, "--by", "text"), "Choose from: domain"),
         (("--data", "story.txt", "--protocol", "rolling", "--by", "domain"), "no other column"),
         (("--data", "docs.jsonl", "--by", "domain"), "Use --protocol documents"),
