@@ -103,13 +103,12 @@ def _refuse_stray_credentials(arguments: list[str]) -> None:
     """As in `--upload URL`. Taken for a model or a source, the URL would be quoted in errors, and kept with the run."""
     words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--") else [word])]
     for before, word in itertools.pairwise(["", *words]):
-        is_expected = before in ("--remote", "--store") or (
-            words[0] in ("push", "pull", "merge") and before != "--only"
-        )
-        if holds_credentials(word) and not is_expected:
-            raise InputError(
-                "A URL with credentials goes only after --remote, push or pull, as in --remote URL --upload."
-            )
+        if not holds_credentials(word) or before in ("--remote", "--store"):
+            continue
+        # `--store` and `merge` refuse a URL without quoting it.
+        takes_one = words[0] in ("push", "pull", "merge") and (word == words[1] or words[1].startswith("-"))
+        if not takes_one or before == "--only":
+            raise InputError("A URL with credentials goes only right after --remote, push or pull.")
 
 
 def _terminate(number: int, _: object) -> NoReturn:

@@ -3,12 +3,12 @@
 from typing import Any
 
 from lossbook.cli.options import Json, with_options
-from lossbook.cli.push import Urls, counts, one_of, show
+from lossbook.cli.push import Url, counts, show
 from lossbook.flows.runtime.transfer_options import PullOptions
 
 
 @with_options(PullOptions)
-def command(urls: Urls = None, json: Json = False, **options: Any) -> None:
+def command(url: Url = None, json: Json = False, **options: Any) -> None:
     """Download a remote's results. With --light, the team's leaderboard comes without the large objects.
 
     \b
@@ -18,7 +18,7 @@ def command(urls: Urls = None, json: Json = False, **options: Any) -> None:
     from lossbook.flows.jobs import remote
     from lossbook.flows.project.remote import with_project
 
-    chosen, options = with_project(one_of(urls), options)
+    chosen, options = with_project(url, options)
     done = remote.pull(chosen, **options)
     what = f"{'Would pull' if options['dry_run'] else 'Pulled'} {counts(done)} from {done.remote}."
     what += f" {done.left_out:,} large objects stay there." * bool(done.left_out)

@@ -9,19 +9,18 @@ from lossbook.cli.options import Json, with_options
 from lossbook.cli.output import as_json, complain, size
 from lossbook.flows.runtime.terminal import visible
 from lossbook.flows.runtime.transfer_options import PushOptions
-from lossbook.store.errors import InputError
 
 if TYPE_CHECKING:
     from lossbook.store.remote.transfer import Transfer
 
-Urls = Annotated[  # a list, because typer would quote a second one, credentials and all
-    list[str] | None,
+Url = Annotated[
+    str | None,
     typer.Argument(metavar="URL", help="An fsspec URL or a folder. Default: LOSSBOOK_REMOTE, else the project file's."),
 ]
 
 
 @with_options(PushOptions)
-def command(urls: Urls = None, json: Json = False, **options: Any) -> None:
+def command(url: Url = None, json: Json = False, **options: Any) -> None:
     """Upload what a remote lacks. That includes the corpus's text and tokens, but no model weights unless asked.
 
     \b
@@ -31,17 +30,11 @@ def command(urls: Urls = None, json: Json = False, **options: Any) -> None:
     from lossbook.flows.jobs import remote
     from lossbook.flows.project.remote import with_project
 
-    chosen, options = with_project(one_of(urls), options)
+    chosen, options = with_project(url, options)
     done = remote.push(chosen, **options)
     done.notes += [f"{done.left_out:,} files of model weights stay here. --weights uploads them."] * bool(done.left_out)
     what = f"{'Would push' if options['dry_run'] else 'Pushed'} {counts(done)} to {done.remote}."
     show(done, what, "Run the commands that made them again.", json=json)
-
-
-def one_of(urls: list[str] | None) -> str | None:
-    if urls and urls[1:]:
-        raise InputError("Give one URL. Choose results with --only, and the store with --store.")
-    return urls[0] if urls else None
 
 
 def counts(done: "Transfer") -> str:
