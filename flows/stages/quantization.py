@@ -189,7 +189,7 @@ class Quantization:
         self, runner: Runner, model: ModelFiles, calibration: NamedSet | None, tags: Mapping[str, str]
     ) -> list[Entry]:
         """The last is the registration. Bytes that were made in another way before keep the parents of that time."""
-        earlier = {} if model.digest == PENDING.digest else last_registration(runner, model)
+        earlier = last_registration(runner, model)
         base = self.base if earlier.get("base_digest", self.base.digest) == self.base.digest else None
         named = calibration and (calibration[0].digest, calibration[1])
         if named and earlier.get("calibration_digest", named[0]) != named[0]:

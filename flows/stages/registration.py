@@ -81,6 +81,8 @@ def _slot(model: ModelFiles) -> str:
 
 
 def last_registration(runner: Runner, model: ModelFiles) -> dict[str, Any]:
+    if model.digest == PENDING.digest:  # in a plan, all the models that are yet to be made have this one
+        return {}
     slot = _slot(model)
     in_this_run = {entry.slot: entry.body for entry in runner.entries if entry.kind == "registration"}
     return in_this_run.get(slot) or _published(runner.cache.store, runner.cache.run_id).get(slot, {})

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 import statistics
 import sys
 from pathlib import Path
@@ -175,6 +176,8 @@ def test_a_sweep_is_a_hit_through_a_remote_that_has_no_weights(sweep, cli):
     first = sweep("--seeds", 2, "--remote", "team", "--upload", recipes=["good.toml"])
     made = calls()
     assert not list(Store(Path("team")).objects(WEIGHTS))
+    assert "was registered" not in sweep("--seeds", 2, "--dry-run", recipes=["good.toml"], schemes=["new"], how=cli).err
+    shutil.rmtree("team/objects/model")  # as when `gc` ran before the push
     again = sweep("--seeds", 2, "--remote", "team", "--store", "new", recipes=["good.toml"])
     assert (again["steps"]["computed"], calls()) == (0, made)
     assert again["results"][0]["kl_mean"] == first["results"][0]["kl_mean"]
