@@ -50,8 +50,12 @@ class Evaluation:
         own = options_for(name, given)
         unused = [f"--engine-option {key}" for key in given if key not in own]
         if name == LLAMA_CPP:
-            model, placement = replace(model, libraries=()), replace(placement, threads=int(own.pop("threads", 0)))
+            threads = int(own.pop("threads", 0)) or None
+            model, placement = replace(model, libraries=()), replace(placement, threads=threads)
             engine, dtype = llama_spec(own, placement.device), "float32"  # that of its activations and logits
+            # A GPU's kernels give other numbers than the CPU's, so they have a row of their own, even by default.
+            if layers := own.pop("gpu_layers", "all" if "gpus" in dict(engine.settings) else 0):
+                own["gpu_layers"] = layers
             flags = {**data.options, **options, "device": placement.device not in (None, "cpu")}
             idle = ("dtype", "batch_tokens", "max_memory", *(() if "gpus" in dict(engine.settings) else ["device"]))
             unused += [f"--{flag}".replace("_", "-") for flag in idle if flags.get(flag)]

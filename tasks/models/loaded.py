@@ -19,6 +19,7 @@ from lossbook.store.watch import Watch
 from lossbook.tasks.engines.checkpoint import Checkpoint
 from lossbook.tasks.engines.llama_cpp.process import ask_once
 from lossbook.tasks.engines.scorer import DEFAULT_ENGINE, LLAMA_CPP, PLAIN, EngineSpec, Scorer
+from lossbook.tasks.engines.transformers.cpu.heap import release_freed_memory
 from lossbook.tasks.models.llama_build import require_build
 from lossbook.tasks.models.locate import ModelFiles, TokenizerFiles
 from lossbook.tasks.models.placement import Placement, best_device
@@ -100,6 +101,8 @@ def engine(
         if key in held.engines and held.engines[key].is_stale:
             held.free({model.digest})
         if key not in held.engines:
+            if spec.name == LLAMA_CPP:  # A reference runs again with its model's placement, and must not be held twice.
+                held.engines = {at: one for at, one in held.engines.items() if (at[0], at[3]) != (model.digest, spec)}
             held.make_room(model, beside, spec)
             watch = Watch(model.hashed)
             if spec.name == LLAMA_CPP:
@@ -178,6 +181,7 @@ def llama_tokens(model: ModelFiles, text: str) -> dict[str, Any]:
 def _llama_engine(model: ModelFiles, placement: Placement, spec: EngineSpec) -> Scorer:
     from lossbook.tasks.engines.llama_cpp.engine import LlamaEngine
 
+    release_freed_memory()  # building a large tokenizer leaves 300 MB
     settings, index = dict(spec.settings), (placement.device or "").partition(":")[2]
     return LlamaEngine(
         model.folder / str(model.gguf_file),
@@ -197,12 +201,13 @@ def _new_encoder(files: TokenizerFiles) -> Encoder:
         return Encoder(in_memory[files.digest])
     _refuse_new_files(files)
     if snapshot := recall_snapshot(files.digest):
-        return Encoder(snapshot)
+        return Encoder(snapshot.without_json())
     tokenizer = _load_tokenizer(files)
     if (snapshot := snapshot_of(tokenizer)) is None:
         return Encoder(tokenizer)
-    made = Encoder(snapshot)
-    made.tokenizer = tokenizer
+    made = Encoder(snapshot.without_json())
+    if not files.gguf_file:  # It only spares chat data a second load, and beside llama.cpp memory counts for more.
+        made.tokenizer = tokenizer
     remember_snapshot(files.digest, snapshot)
     return made
 

@@ -50,7 +50,10 @@ def load_tokenizer(
     except MemoryError:
         raise
     except Exception as error:  # The Rust library raises bare Exception, and transformers nearly every other kind.
-        raise InputError((None if gguf_file else _lacking(folder, name)) or _explain(error, name)) from error
+        if gguf_file:
+            remedy = "Pass the model that it was made from as --tokenizer."
+            raise InputError(f"The tokenizer in {name} cannot be loaded ({error}). {remedy}") from error
+        raise InputError(_lacking(folder, name) or _explain(error, name)) from error
     # Given a config and no tokenizer files, transformers builds a tokenizer that knows only its special tokens.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids) | set(tokenizer.added_tokens_decoder)) + 1:
         raise InputError(

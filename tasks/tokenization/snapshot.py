@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -43,6 +43,12 @@ class Snapshot:
         backend.no_padding()
         backend.encode_special_tokens = self.split_special_tokens
         return backend
+
+    def without_json(self) -> Snapshot:
+        """For use, not for saving. The JSON of a large vocabulary takes 60 MB."""
+        lean = replace(self, backend_json="")
+        vars(lean)["backend_tokenizer"] = self.backend_tokenizer
+        return lean
 
     @property
     def added_tokens_decoder(self) -> dict[int, AddedToken]:

@@ -21,7 +21,7 @@ LOG_INFO, LOG_WARN, LOG_ERROR = 2, 3, 4
 GPU_KINDS = (1, 2)  # discrete and integrated
 CONTEXT_STEP = 256  # llama.cpp rounds a context up to this
 LARGE_VOCABULARY = 160_000
-SHARED_LOGITS = 1 << 23  # 32 MiB
+SHARED_LOGITS = 1 << 22  # 16 MiB
 
 warnings: list[str] = []
 

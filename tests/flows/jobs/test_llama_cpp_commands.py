@@ -2,14 +2,17 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
+import psutil
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lossbook
 from lossbook.flows.runtime.options import EvalOptions, checked
+from lossbook.flows.stages.scores import Evaluation
 from lossbook.store import steps
 from lossbook.tasks.engines.llama_cpp.process import Process
 from lossbook.tasks.models import engine_spec
@@ -74,6 +77,14 @@ def test_comparisons_with_either_engine_on_either_side(ggufs, cli):
     shown = cli(*same, "--engine-option", "flash_attention=false", "--reference-engine-option", "kv_type=f16").out
     assert "flash_attention False; against" in shown and "llama.cpp, default options)" in shown
     assert len(cli.sql("FROM comparisons WHERE model = reference")) == 3
+
+
+@pytest.mark.parametrize("options", [{}, {"threads": 1}])
+def test_a_reference_is_held_once_beside_a_model_under_transformers(ggufs, options):
+    before = set(psutil.Process().children())
+    with lossbook.Session() as session:
+        session.compare("alpha.gguf", "beta", "story.txt", engine_options=options, **LLAMA)
+        assert len(set(psutil.Process().children()) - before) == 1
 
 
 def test_what_can_move_the_number_is_keyed_and_nothing_else(ggufs, cli, monkeypatch):
@@ -214,6 +225,24 @@ def test_the_defaults_follow_the_build(monkeypatch, build, device, expected):
     monkeypatch.setattr(engine_spec, "installed_build", lambda: {"features": "", "gpus": [], "blas": False} | build)
     settings = dict(engine_spec.llama_spec({}, device).settings)
     assert tuple(map(settings.get, ("gpu_layers", "micro_batch", "gpus"))) == expected
+
+
+def test_a_gpu_by_default_has_the_row_of_all_layers_and_not_that_of_the_cpu(project, monkeypatch):
+    monkeypatch.setattr(engine_spec, "installed_build", lambda: {"features": "", "gpus": ["A"], "blas": False})
+    model = locate_model(str(convert("alpha")), base=project)
+
+    def options(device=None, **given):
+        data = SimpleNamespace(options={"engine": "llama.cpp", "engine_options": given})
+        return Evaluation.of(model, data, {"device": device}).engine_options
+
+    assert options() == options(gpu_layers="all") == {"gpu_layers": "all"}
+    assert options("cpu") == options(gpu_layers=0) == {} != options(gpu_layers=3)
+
+
+def test_a_kind_of_tokenizer_that_transformers_lacks_is_taken_from_the_original(project, cli):
+    path = project / convert("alpha")
+    path.write_bytes(path.read_bytes().replace(b"gpt2", b"rwkv"))
+    assert "as --tokenizer" in cli.refuses("eval", path.name, *ARGS[:2])
 
 
 def test_every_part_of_a_split_file_is_hashed_and_a_missing_one_is_named(tmp_path):
