@@ -5,6 +5,7 @@ the thread that drives the device needs.
 """
 
 import json
+import mmap
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -37,6 +38,7 @@ def read_states(store: Store, stored: Stored) -> torch.Tensor:
     with store.path(stored).open("rb") as file:
         entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))["states"]
         mapped = np.memmap(file, np.uint8, "c", file.tell())  # checking it has just brought it into the file cache
+        mapped[:: mmap.PAGESIZE].max(initial=0)  # so that this thread takes the page faults, and not the device's
         return torch.from_numpy(mapped).view(DTYPES[entry["dtype"]]).view(entry["shape"])
 
 
