@@ -89,7 +89,8 @@ def _build(store: Store, file: Path, pending: list[str] | None, *, in_store: boo
             everything = itertools.chain(journal.names(store, "records"), journal.names(store, "runs"))
             ingest(connection, store, everything if pending is None else pending)
             add_kl_moments(connection, store)
-            settle(connection)
+            if connection.execute("FROM internal.entries LIMIT 1").fetchone():
+                settle(connection)
             connection.execute("COMMIT; CHECKPOINT")
     finally:
         Path(f"{file}.wal").unlink(missing_ok=True)

@@ -28,11 +28,11 @@ def is_default(value: object, default: object) -> bool:
 
 def plain(value: object) -> Any:
     """`value` as JSON data. Tuples become lists, and frozen dataclasses become objects with their fields."""
-    if value is None or isinstance(value, bool | int | str):
+    if value is None or isinstance(value, (str, int)):
         return value
     if isinstance(value, float) and math.isfinite(value):
         return value
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [plain(item) for item in value]
     if isinstance(value, Mapping) and all(isinstance(name, str) for name in value):
         return {name: plain(item) for name, item in value.items()}

@@ -148,7 +148,7 @@ def without_prefect(request, monkeypatch):
     from lossbook.flows.orchestration import flow, server, tasks
 
     for name in ("lease", "connected"):
-        monkeypatch.setattr(server, name, lambda *_: contextlib.nullcontext())
+        monkeypatch.setattr(server, name, lambda *_, **__: contextlib.nullcontext())
     monkeypatch.setattr(flow, "run_as_flow", lambda name, parameters, work: work())
     monkeypatch.setattr(flow, "post_tables", lambda *_: None)
     monkeypatch.setattr(tasks.Tasks, "cached", lambda *_: None)

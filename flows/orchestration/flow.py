@@ -15,7 +15,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
-from prefect import State, flow
+from prefect import Flow, State
 from prefect._internal.concurrency.services import _active_services
 from prefect.artifacts import create_table_artifact
 from prefect.context import FlowRunContext
@@ -62,6 +62,12 @@ class _Handover:
     senders: list[asyncio.Task[None]] = field(default_factory=list)
 
 
+class _PlainFlow(Flow[..., State[Any] | None]):
+    def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        """They are JSON data already. Prefect would import FastAPI to convert them, which takes 0.15 s."""
+        return parameters
+
+
 # It comes by a context variable: a Dask worker is sent the flow, and with it all that it closes over.
 _handover: contextvars.ContextVar[_Handover] = contextvars.ContextVar("handover")
 _quieting = threading.Lock()
@@ -102,7 +108,7 @@ def run_as_flow(name: str, parameters: dict[str, Any], work: Callable[[], T]) ->
 def _engine(handover: _Handover, name: str, parameters: dict[str, Any]) -> None:
     _handover.set(handover)
     try:
-        flow(name=name, persist_result=False, validate_parameters=False)(_body)(parameters, return_state=True)
+        _PlainFlow(_body, name=name, persist_result=False, validate_parameters=False)(parameters, return_state=True)
         # Logs and task runs are sent in the background, and the command may end the process at once.
         handover.senders.extend(_senders())
         for worker in (APILogWorker, EventsWorker):

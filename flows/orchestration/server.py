@@ -161,8 +161,8 @@ def has_died() -> bool:
 
 
 @contextlib.contextmanager
-def connected(server: Server | None) -> Iterator[None]:
-    """Point Prefect at the local server, or check that the user's own answers."""
+def connected(server: Server | None, *, alone: bool = False) -> Iterator[None]:
+    """Point Prefect at the local server, or check that the user's own answers. `alone` says that no worker joins."""
     from prefect import get_client, settings
 
     if server is None:
@@ -179,12 +179,23 @@ def connected(server: Server | None) -> Iterator[None]:
         settings.PREFECT_API_AUTH_STRING: password_file().read_text(),
         settings.PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY: False,
     }
+    updates |= {settings.PREFECT_API_SSL_CERT_FILE: _one_certificate()} if alone else {}
     token = _in_use.set(server)
     try:
         with no_proxy_on_loopback(), settings.temporary_settings(updates):
             yield
     finally:
         _in_use.reset(token)
+
+
+def _one_certificate() -> str:
+    """Each of a run's four clients would take 35 ms to load all the roots, though this server speaks plain HTTP."""
+    import certifi
+
+    if not (file := folder() / "unused.pem").exists():
+        with gate(), replacing(file) as temporary:
+            temporary.write_text("".join(certifi.contents().partition("-----END CERTIFICATE-----")[:2]))
+    return str(file)
 
 
 def is_ready() -> bool:

@@ -73,14 +73,14 @@ def _execute(run: Run, in_this_flow: bool) -> Outcome:
 
         session.hold_server()
         with server.lease() as local, contextlib.ExitStack() as stack:  # a session's server may have been stopped
-            if not (request.options.get("dask") or request.options.get("workers")):
+            if alone := not (request.options.get("dask") or request.options.get("workers")):
                 plan = next(iter(planner.unfinished.values()))
                 stack.enter_context(tokenizing_process([*plan.misses, *plan.guesses], run.cache))
                 preload(plan, run.cache)
             with as_guest():  # gives the root logger back before the work, which may take hours
                 from lossbook.flows.orchestration.flow import run_as_flow
 
-            with server.connected(local):
+            with server.connected(local, alone=alone):
                 return run_as_flow(f"lossbook-{request.command}", request.parameters, lambda: _work(run, planner))
 
 

@@ -25,6 +25,7 @@ from lossbook.store.steps import Call, Output
 from lossbook.store.watch import Watch
 from lossbook.tasks.engines.transformers.cpu.heap import keep_freed_memory
 from lossbook.tasks.models import loaded
+from lossbook.tasks.sources.formats import format_of
 from lossbook.tasks.steps.documents import read, read_stream
 from lossbook.tasks.steps.tokens import tokenize, tokenize_stream, vocabulary
 
@@ -90,6 +91,8 @@ def _work(pipe: IO[bytes], cache: Cache, listing: Call, reading: Call, tokenizin
     import pyarrow.parquet  # noqa: F401 (two threads that import it at once can see it half made)
 
     keep_freed_memory()
+    if not {"parquet", "arrow"} & set(map(format_of, reading.arguments["source"].files)):
+        _hide_pandas_from_pyarrow()  # only the dates of those formats depend on it
     pool, chunks = ThreadPoolExecutor(THREADS), itertools.count()
     tokens: dict[str, Future[Output]] = {}
 
@@ -117,6 +120,20 @@ def _work(pipe: IO[bytes], cache: Cache, listing: Call, reading: Call, tokenizin
             send(key, future.result())
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _hide_pandas_from_pyarrow() -> None:
+    """pyarrow looks for it once, at its first array, and importing it takes 0.2 s."""
+    import pyarrow
+
+    class Absent:
+        def find_spec(self, name: str, *_: object, **__: object) -> None:
+            if name == "pandas":
+                raise ModuleNotFoundError(name)
+
+    sys.meta_path.insert(0, Absent())
+    pyarrow.array([])
+    del sys.meta_path[0]
 
 
 def _output(store: Store, call: Call) -> Output:

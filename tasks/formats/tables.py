@@ -20,7 +20,7 @@ from lossbook.store.keys import digest_of
 ROW_GROUP_BYTES = 8 << 20
 ROWS_AT_ONCE = 4096
 # No query reads these kinds. Like this they are smaller, and written in two thirds of the time.
-_WHOLE = {"use_dictionary": False, "write_statistics": False}
+_WHOLE = {"use_dictionary": False, "write_statistics": False, "write_batch_size": 1 << 14}
 _BY_BYTE = dict.fromkeys(("ids.list.element", "sizes.list.element"), "BYTE_STREAM_SPLIT")
 BULKY: dict[str, dict[str, Any]] = {"text": _WHOLE, "tokens": _WHOLE | {"column_encoding": _BY_BYTE}}
 
@@ -84,7 +84,8 @@ class TableWriter:
         self._tables, self._held = [], 0
 
     def _hash(self, name: str, array: pa.Array) -> None:
-        self._hashers[f"{name}.null"].update(numbers(array.is_null()).tobytes())
+        nulls = numbers(array.is_null()) if array.null_count else np.zeros(len(array), np.bool_)
+        self._hashers[f"{name}.null"].update(nulls.view(np.uint8).data)
         array = array.drop_null()
         if pa.types.is_list(array.type):
             self._hashers[f"{name}.length"].update(numbers(array.value_lengths()).astype("<i8").tobytes())
@@ -94,7 +95,7 @@ class TableWriter:
             self._hashers[f"{name}.length"].update(lengths.tobytes())
             self._hashers[name].update(_text_bytes(array))
         else:
-            self._hashers[name].update(numbers(array).tobytes())
+            self._hashers[name].update(numbers(array).view(np.uint8).data)
 
 
 def _repetitive(schema: pa.Schema) -> list[str]:

@@ -26,7 +26,7 @@ from lossbook.tasks.sources.rows import file_rows, files_of, hub_rows
 SAMPLE_ROWS = 100  # looked at to choose the text column, where the first row does not settle it
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True, slots=True)
 class Document:
     text: str
     meta: dict[str, Any]  # the other columns, as JSON data
@@ -79,7 +79,7 @@ def with_documents(rows: Iterator[Row], label: str, reading: Reading, tally: Tal
                 bad_row(row.where, f"{field!r} is not {reading.encoding or 'UTF-8'} (see --encoding)", reading, tally)
                 continue
         if isinstance(text, str):
-            yield row, Document(text=text, meta=as_json(without(row.values, trail)))
+            yield row, Document(text=text, meta=as_json(others) if (others := without(row.values, trail)) else {})
         elif text is None or (isinstance(text, float) and math.isnan(text)):  # pandas spells null as NaN
             tally.null += 1
         else:

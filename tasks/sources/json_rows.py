@@ -17,6 +17,7 @@ SPACE = re.compile(r"\s*")
 ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 ARRAY_START = re.compile(r'\s*\[\s*[{"\]]')
 INDENTED_START = re.compile(r'\s*\{[ \t\r]*\n\s*"')
+CONTAINERS = frozenset([dict, list])
 WRAPPERS = ("data", "rows", "records", "items", "documents", "examples")
 
 Record = tuple[int, Any, str]  # its line, value and text
@@ -96,9 +97,10 @@ def _not_json(error: Exception, with_column: bool) -> str:
 
 
 def _problem(value: Any, text: str) -> str | None:
-    if value is not None and not isinstance(value, dict | str):
+    if value is not None and not isinstance(value, (dict, str)):
         return f"a row must be an object or a string, not {'a list' if isinstance(value, list) else repr(value)[:40]}"
-    if text.count("[") + text.count("{") <= MAX_NESTING and not ESCAPED_SURROGATE.search(text):
+    is_flat = not isinstance(value, dict) or CONTAINERS.isdisjoint(map(type, value.values()))
+    if (is_flat or text.count("[") + text.count("{") <= MAX_NESTING) and not ESCAPED_SURROGATE.search(text):
         return None
     level = [value]
     for _ in range(MAX_NESTING + 1):

@@ -21,7 +21,7 @@ class MetaWriter:
         self._table = table
 
     def add(self, meta: dict[str, Any]) -> None:
-        self._table.append(meta=ENCODER.encode(meta))
+        self._table.append(meta=ENCODER.encode(meta) if meta else "{}")
 
     def texts(self, documents: Iterable[Document]) -> Iterator[str]:
         """Pass on each document's text, and keep the rest."""

@@ -68,7 +68,7 @@ class Tally:
         return left_out | {"notes": notes, "columns": self.columns}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True, slots=True)  # a frozen one takes three times as long to make
 class Row:
     values: dict[str, Any]
     where: str  # such as "file.jsonl, line 12"

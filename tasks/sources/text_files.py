@@ -23,6 +23,7 @@ BINARY_START = re.compile(r"PK\x03\x04|%PDF-")
 CONTROL = re.compile(r"[\x00-\x07\x0e-\x19]")  # not those that terminals, printers and DOS leave in text
 PZSTD = b"\x50\x2a\x4d\x18"  # pzstd starts with a frame that xopen does not know
 UNPACKING_ERRORS = {"error", "IsalError", "LZMAError", "ZstdError"}  # by name: xopen picks its libraries by platform
+BUFFER = 1 << 18  # bytes; each read gives up Python's lock, and beside other threads waits to get it back
 MAX_BLANK_LINES = 100_000  # a megabyte of gzip holds a billion
 MAX_SETTINGS_CHARACTERS = 4 << 20
 
@@ -39,7 +40,7 @@ def open_text(
 
     try:
         # Given no name, xopen goes by the content, as it must: browsers unpack files and keep their names.
-        with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as packed:
+        with path.open("rb") as named, io.BufferedReader(io.FileIO(named.fileno(), closefd=False), BUFFER) as packed:
             unpacked = xopen(packed, "rb", threads=0, format="zst" if packed.peek().startswith(PZSTD) else None)
             start = (file := io.BufferedReader(unpacked)).peek()[:4096]  # type: ignore[type-var]
             # A byte-order mark wins over the option, which may be meant for other files of the source.

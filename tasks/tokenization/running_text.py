@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from lossbook.store.artifacts import Stored
 from lossbook.store.folder import Store
-from lossbook.tasks.formats.tables import numbers, put_table, read_table
+from lossbook.tasks.formats.tables import put_table, read_table
 from lossbook.tasks.formats.tokens import SCHEMA, Tokens
 from lossbook.tasks.tokenization.encoded import Batch
 
@@ -49,9 +49,11 @@ def put_batch(store: Store, batch: Batch, columns: dict[str, pa.ChunkedArray]) -
 
 
 def read_fragments(store: Store, chunk: Stored) -> Fragments:
+    """Without pyarrow's `to_numpy`, which imports pandas: that takes longer than writing 20 million ids."""
     table = read_table(store, chunk, ["ids", "continues"])
-    ids = table["ids"].combine_chunks()
-    return Fragments(numbers(ids.flatten()), numbers(ids.offsets).astype(np.int64), numbers(table["continues"]))
+    lists, continues = table["ids"].combine_chunks(), np.array(table["continues"].to_pylist(), np.bool_)
+    ids, bounds = np.from_dlpack(lists.flatten()), np.from_dlpack(lists.offsets)
+    return Fragments(ids.view(np.int32), bounds.astype(np.int64), continues)
 
 
 def with_specials(

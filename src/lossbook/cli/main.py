@@ -66,7 +66,10 @@ def lossbook(
 def main() -> NoReturn:
     if not sys.flags.safe_path and sys.path[0] in ("", os.getcwd()):  # noqa: PTH109
         del sys.path[0]  # under `python -m`, a user's own tokenizers.py or datasets/ would shadow our imports
-    gc.set_threshold(200_000)  # with the default, importing torch and Prefect spends a second in the collector
+    # With the default, importing torch and Prefect spends a second in the collector. So the first collection waits.
+    gc.set_threshold(2_000_000)
+    gc.callbacks.append(lambda *_: gc.set_threshold(200_000))
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")  # 2**20 cycles; numpy's idle threads would spin for 0.1 s
     log = logging.getLogger("lossbook")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)

@@ -3,6 +3,8 @@
 import json
 import subprocess
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from lossbook.flows.runtime import tokenizing_process
@@ -39,6 +41,16 @@ def test_its_outputs_become_the_records_of_a_run_without_it(cli, project, monkey
     monkeypatch.delattr(documents, "read_documents")
     monkeypatch.delattr(tokens, "_written")
     assert tokenize(cli, file, "early") == expected
+
+
+def test_dates_in_parquet_are_read_as_in_a_run_without_it(cli, project, in_a_process):
+    took = pa.array([1, 86_400 * 10**9], pa.duration("ns"))
+    pq.write_table(
+        pa.table({"text": ["one two", "three"], "took": took, "at": took.view("timestamp[ns]")}), "a.parquet"
+    )
+    expected = tokenize(cli, "a.parquet", "alone")
+    in_a_process()
+    assert tokenize(cli, "a.parquet", "early") == expected
 
 
 def test_the_tasks_do_the_work_if_it_is_killed(cli, monkeypatch, in_a_process):

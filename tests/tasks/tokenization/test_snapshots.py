@@ -25,7 +25,7 @@ TEXTS = ["".join(FRAGMENTS), " ".join(reversed(FRAGMENTS)), ""]
 FRESH_PROCESS = """
 import contextlib, sys, lossbook
 from lossbook.flows.orchestration import flow, server
-server.lease = server.connected = lambda *_: contextlib.nullcontext()
+server.lease = server.connected = lambda *_, **__: contextlib.nullcontext()
 flow.run_as_flow = lambda name, parameters, work: work()
 lossbook.tokenize("docs.jsonl", "alpha", "fresh.bin", store="fresh")
 lossbook.decode("fresh.bin", "alpha", "fresh.txt", store="fresh")
