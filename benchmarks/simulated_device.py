@@ -26,19 +26,24 @@ class Device:
         self.batches: list[tuple[float, float]] = []  # when each started, and the seconds that it needed
         self._values = np.random.default_rng(0).exponential(3, 1 << 20).astype(np.float32)
         self._states = torch.randn(length, WIDTH).bfloat16()
+        self._pinned = torch.empty_like(self._states)
 
     def score(self, windows: Iterable[Window], *, keep_hidden: bool = False, **_: Any) -> Iterator[Losses]:
-        windows = iter(windows)
-        while batch := list(itertools.islice(windows, BATCH_WINDOWS)):
-            started, seconds = time.time(), sum(len(window.ids) for window in batch) / self.speed
-            self.batches.append((started, seconds))
-            results = [self._losses(window, keep_hidden) for window in batch]  # as a GPU copies them out meanwhile
-            time.sleep(max(0, started + seconds - time.time()))
-            yield from results
+        return self._run(((window, self._states[:0]) for window in windows), keep_hidden)
 
     def compare(self, pairs: Iterable[tuple[Window, torch.Tensor]], *_: Any, **__: Any) -> Iterator[Losses]:
-        room = torch.empty_like(self._states)  # the engine too copies the states, into pinned memory
-        return self.score(window for window, states in pairs if room[: len(states)].copy_(states) is not None)
+        return self._run(iter(pairs), False)
+
+    def _run(self, pairs: Iterator[tuple[Window, torch.Tensor]], keep_hidden: bool) -> Iterator[Losses]:
+        while batch := list(itertools.islice(pairs, BATCH_WINDOWS)):
+            started, seconds = time.time(), sum(len(window.ids) for window, _ in batch) / self.speed
+            self.batches.append((started, seconds))
+            # The engine copies states in and results out while a GPU works, so these copies are within its time.
+            for _, states in batch:
+                self._pinned[: len(states)].copy_(states)
+            results = [self._losses(window, keep_hidden) for window, _ in batch]
+            time.sleep(max(0, started + seconds - time.time()))
+            yield from results
 
     def _losses(self, window: Window, keep_hidden: bool) -> Losses:
         count, start = int(window.scored.sum()), int(window.ids.sum()) % (len(self._values) - 4 * self.length)

@@ -44,6 +44,7 @@ class Cache:
     on_commit: Callable[[], None] | None = field(default=None, compare=False)
     drive: Drive = field(default=operator.call, compare=False)
     remote: "RemoteCache | None" = field(default=None, compare=False)
+    is_queued: bool = False  # `drive` will wait for another task, so there is time to check all the items' bytes first
 
     def find(self, call: Call) -> Record | None:
         """The record that answers the call, if there is one and its objects are whole."""
@@ -145,6 +146,9 @@ class Cache:
                     queue(partial(finish, call, made, seconds))
 
         try:
+            for name in whole.step.each if self.is_queued else ():
+                for item in whole.arguments[name]:
+                    store.path(item)
             with write_behind(MAX_UNWRITTEN) as queue:
                 self.drive(partial(run, queue))
         except DamagedError:

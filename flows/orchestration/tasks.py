@@ -116,6 +116,8 @@ class Tasks(contextlib.ExitStack):
             return None
         tasks = _tasks(cache, calls, label, ITEMS_PER_TASK)
         if len(tasks) > 1 and runs_a_model(calls[0]):
+            for _, batch in tasks[1:]:
+                batch.cache = replace(cache, is_queued=True)
             return relay([partial(self._run, named, batch) for named, batch in tasks])
         for named, batch in tasks:
             self._run(named, batch)

@@ -14,6 +14,8 @@ from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+from lossbook.store.artifacts import Stored
+from lossbook.store.folder import Store
 from lossbook.store.hashing import ChangingFileError
 from lossbook.store.watch import Watch
 from lossbook.tasks.engines.checkpoint import Checkpoint
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
 
     from lossbook.tasks.engines.llama_cpp.engine import LlamaEngine
     from lossbook.tasks.engines.transformers.engine import Engine
+    from lossbook.tasks.engines.transformers.head import Head
     from lossbook.tasks.tokenization.encoder import Encoder
 
 MAX_TOKENIZERS = 4
@@ -58,6 +61,7 @@ class Models:
     def __init__(self, max_bytes: int = 0) -> None:
         self.max_bytes = max_bytes
         self.engines: dict[tuple[str, str, Placement, EngineSpec], _Held] = {}
+        self.head: tuple[object, Head, Watch] | None = None  # the last reference's, for as long as no model is freed
 
     def make_room(self, model: ModelFiles, beside: ModelFiles | None = None, spec: EngineSpec = DEFAULT_ENGINE) -> None:
         if sum(held.size for held in self.engines.values()) + _size(model, spec) >= self.max_bytes:
@@ -65,6 +69,7 @@ class Models:
 
     def free(self, digests: set[str] | None = None) -> None:
         with _loading:
+            self.head = None
             unwanted, before = [key for key in self.engines if digests is None or key[0] in digests], len(_alive)
             for key in unwanted:
                 del self.engines[key]
@@ -116,6 +121,20 @@ def engine(
             if model.digest not in in_memory:
                 _alive.add(weights)
         return held.engines[key].engine
+
+
+def head(store: Store, stored: Stored, reference: ModelFiles, scorer: Scorer) -> Head:
+    """A reference's output head, on the scorer's device. It is kept between tasks: an 8B model's takes 1 GB."""
+    from lossbook.tasks.engines.transformers.head_file import load_head
+
+    held, key = models.get(), (stored.digest, device := str(scorer.device), as_stored := scorer.head is None)
+    if not held.head or held.head[0] != key or held.head[2].touched():
+        held.head, watch = None, Watch(reference.hashed)
+        made = load_head(store.path(stored), checkpoint_of(reference), device=device, as_stored=as_stored)
+        watch.check()
+        store.check_reads()
+        held.head = key, made, watch
+    return held.head[1]
 
 
 def precision_for(model: ModelFiles) -> contextlib.AbstractContextManager[None]:

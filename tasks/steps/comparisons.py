@@ -114,13 +114,11 @@ def diverge(
     engine: EngineSpec = DEFAULT_ENGINE,
 ) -> Iterator[Deferred]:
     """KL(reference ‖ model), top-token agreement and Δp for each scored token, over the first `shared` ids."""
-    from lossbook.tasks.engines.transformers.head_file import load_head
     from lossbook.tasks.scoring.losses import put_divergences
     from lossbook.tasks.scoring.states import with_states
 
     scorer = loaded.engine(model, dtype, placement, engine)
-    checkpoint = loaded.checkpoint_of(reference)
-    theirs = load_head(store.path(head), checkpoint, device=str(scorer.device), as_stored=scorer.head is None)
+    theirs = loaded.head(store, head, reference, scorer)
 
     def run(windows: Iterator[Window]) -> Iterator[Losses]:
         return scorer.compare(with_states(store, windows, states), theirs, shared=shared, vocabulary=trim)

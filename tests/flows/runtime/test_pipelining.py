@@ -5,12 +5,14 @@ import threading
 
 import pytest
 
+from lossbook.flows.orchestration import tasks
 from lossbook.flows.runtime import flow_runner
 from lossbook.flows.runtime.runner import Runner
 from lossbook.store.errors import InputError
 from lossbook.store.folder import Store
 from lossbook.store.records import all_records
 from lossbook.tasks.engines.scorer import UnusableModelError
+from lossbook.tasks.engines.transformers import head_file
 from lossbook.tasks.engines.transformers.engine import Engine
 from lossbook.tasks.scoring import losses, shards, sums
 from lossbook.tasks.steps import tokens
@@ -154,3 +156,43 @@ def test_a_model_that_fails_on_the_first_shards_is_tried_once(cli, monkeypatch, 
     tries = before_each(monkeypatch, Engine, "score", fail)
     assert "It broke." in cli.refuses("eval", "alpha", *DATA) and len(tries) == 1
     assert ("failed in an earlier run" in cli.refuses("eval", "alpha", *DATA)) == (kind is UnusableModelError)
+
+
+@pytest.fixture
+def many_tasks(monkeypatch, as_flow):
+    monkeypatch.setattr(tasks, "ITEMS_PER_TASK", 8)
+
+
+def test_a_waiting_task_checks_its_states_and_takes_over_the_head(cli, monkeypatch, many_tasks):
+    checked, path, ahead = set(), Store.path, threading.Event()
+
+    def noted(store, artifact):
+        checked.update([artifact] if artifact.kind == "states" else [])
+        set_at(8, ahead)(len(checked))
+        return path(store, artifact)
+
+    monkeypatch.setattr(Store, "path", noted)
+    passes = before_each(monkeypatch, Engine, "compare", wait_at(1, ahead))  # before the first task has read any
+    loads = before_each(monkeypatch, head_file, "load_head", lambda _: None)
+    cli("compare", "alpha", "beta", *DATA)
+    assert len(passes) > 1 and len(loads) == 1
+
+
+def test_a_head_is_loaded_again_once_its_checkpoint_was_touched(cli, project, monkeypatch, many_tasks):
+    before_each(monkeypatch, Engine, "compare", lambda at: at == 1 and (project / "alpha/model.safetensors").touch())
+    loads = before_each(monkeypatch, head_file, "load_head", lambda _: None)
+    cli("compare", "alpha", "beta", *DATA)
+    assert len(loads) == 2
+
+
+def test_states_that_a_waiting_task_finds_damaged_are_made_again(cli, monkeypatch, many_tasks):
+    expected = cli.json("compare", "alpha", "beta", *DATA, "--store", "sound")["results"][0]
+    cli("compare", "alpha", "alpha", *DATA)
+    last = max(
+        (one for one in all_records(Store.find()) if one.output.kind == "states"), key=lambda one: one.created_at
+    )
+    (path := Store.find().root / last.output.file).chmod(0o644)
+    path.write_bytes(path.read_bytes()[:-4] + b"1234")
+    (row,) = cli.json("compare", "alpha", "beta", *DATA)["results"]
+    assert row["kl_mean"] == pytest.approx(expected["kl_mean"], rel=1e-6)
+    assert not Store.find().is_damaged(last.output.file)
