@@ -120,6 +120,7 @@ def engine(
             held.engines[key] = _Held(made, _size(model, spec), watch)
             if model.digest not in in_memory:
                 _alive.add(weights)
+                gc.collect(0)  # imports leave cycles that hold the loader's frames, and so the model
         return held.engines[key].engine
 
 
