@@ -3,10 +3,12 @@
 import torch
 
 from lossbook.tasks.engines.transformers.body import Body
+from lossbook.tasks.engines.transformers.placement import free_on
 
 CPU_TOKENS = 1024  # Enough for matrix products to reach their peak. More only pushes activations out of the cache.
 MPS_TOKENS = 4096
 CUDA_TOKENS = 32_768
+CUDA_STATE_BYTES = 128 << 20  # Of a batch's hidden states. Wider models need fewer tokens, and a kill would lose more.
 OWN_LOGITS_TOKENS = 512  # Off CUDA, where running out of memory may end the process.
 
 
@@ -31,7 +33,7 @@ def pair_budget(body: Body, dtype: torch.dtype, packing: bool) -> int | None:
 def tokens_that_fit(free: int, width: int, itemsize: int, own_logits: int) -> int:
     """In half the free memory. A layer's temporaries are about 32 widths, and logits are in float32, three times."""
     per_token = 32 * width * itemsize + 12 * own_logits
-    return max(256, min(CUDA_TOKENS, free // 2 // per_token // 256 * 256))
+    return max(256, min(CUDA_TOKENS, CUDA_STATE_BYTES // (width * itemsize), free // 2 // per_token) // 256 * 256)
 
 
 def pairs_that_fit(free: int, heads: int, itemsize: int) -> int:
@@ -44,6 +46,6 @@ def _free(body: Body) -> int:
         return max(0, torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
     gpus = {parameter.device for parameter in body.model.parameters() if parameter.is_cuda}
     return min(
-        torch.cuda.mem_get_info(gpu)[0] + torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+        free_on(gpu) + torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
         for gpu in gpus or {body.device}
     )

@@ -25,7 +25,7 @@ def placement(device: torch.device, max_memory: Mapping[str, str] | None) -> dic
     limits = _limits(max_memory or {}, device)
     main = int(psutil.virtual_memory().available * WEIGHTS_SHARE)
     if limits.keys() <= {"cpu"}:
-        limits |= {gpu: _room_on(gpu, main) for gpu in _gpus(device)}
+        limits |= _rooms(_gpus(device), main)
     main -= sum(size for place, size in limits.items() if _shares_main_memory(place))
     if main > 0:
         limits.setdefault("cpu", main)
@@ -43,11 +43,27 @@ def _shares_main_memory(place: Place) -> bool:
     return place == "mps" or (isinstance(place, int) and bool(torch.cuda.get_device_properties(place).is_integrated))
 
 
-def _room_on(gpu: Place, main: int) -> int:
+def _rooms(gpus: list[Place], main: int) -> dict[Place, int]:
+    """A GPU that is full, or that another process holds for itself, is passed over if another answers."""
+    if "mps" in gpus:
+        return {"mps": min(main, int(torch.mps.recommended_max_memory() * WEIGHTS_SHARE))}
+    rooms: dict[Place, int] = {}
+    for gpu in gpus:
+        try:
+            rooms[gpu] = int(free_on(int(gpu)) * WEIGHTS_SHARE)
+        except RuntimeError:
+            if not rooms and gpu == gpus[-1]:
+                raise
+    return rooms
+
+
+def free_on(gpu: int | torch.device) -> int:
     """CUDA would count the file cache as taken, on a GPU that shares main memory."""
-    if gpu == "mps":
-        return min(main, int(torch.mps.recommended_max_memory() * WEIGHTS_SHARE))
-    return main if _shares_main_memory(gpu) else int(torch.cuda.mem_get_info(gpu)[0] * WEIGHTS_SHARE)
+    if not torch.cuda.get_device_properties(gpu).is_integrated:
+        return torch.cuda.mem_get_info(gpu)[0]
+    import psutil
+
+    return psutil.virtual_memory().available
 
 
 def _limits(max_memory: Mapping[str, str], device: torch.device) -> dict[Place, int]:

@@ -1,7 +1,8 @@
 """Feed a stream of windows to the device in batches, and hand the results back in input order."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from lossbook.tasks.engines.transformers.devices import Download, empty_cache, i
 
 # Windows are sorted by length within this many tokens. More would pad less, but delay the first finished shard.
 LOOK_AHEAD = 16_384
+BATCHES_QUEUED = 2  # On the device while the host hands on a result, as one of them may be a small remainder.
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ Run = Callable[[Sequence[Job]], tuple[torch.Tensor, torch.Tensor | None]]
 @dataclass(frozen=True)
 class _Started:
     indices: list[int]
+    counts: list[int]  # of their scored tokens
     rows: Download
     hidden: Download | None
 
@@ -49,48 +52,43 @@ class Schedule:
     """See `plan`."""
 
     def results(self, jobs: Iterable[Job], run: Run) -> Iterator[Losses]:
-        waiting: Iterator[Losses] = iter(())
+        return _collect(_behind(self._batches(jobs, run), BATCHES_QUEUED if self.queued else 0))
+
+    def _batches(self, jobs: Iterable[Job], run: Run) -> Iterator[_Started]:
+        waiting: list[Future[list[_Started]]] = []
         pool: Executor | None = None
         with ExitStack() as stack:
             for group in self._groups(jobs):
-                everything = list(range(len(group)))
-                batches = self._plan(group, everything)
+                batches = self._plan(group, list(group))
                 if self.workers > 1 and (pool or len(batches) > 1):
                     pool = pool or stack.enter_context(open_workers(self.workers))
-                    futures = [pool.submit(self._start, group, batch, run) for batch in batches]
-                    started = _collect(group, (each for future in futures for each in future.result()))
-                else:
-                    started = _collect(group, self._start(group, everything, run))
-                if self._overlaps:
                     # This group runs while the caller writes the last one and prepares the next.
-                    waiting, started = started, waiting
-                yield from started
-            yield from waiting
+                    earlier, waiting = waiting, [pool.submit(list, self._start(group, one, run)) for one in batches]
+                    yield from (each for future in earlier for each in future.result())
+                else:
+                    yield from self._start(group, list(group), run)
+            yield from (each for future in waiting for each in future.result())
 
-    @property
-    def _overlaps(self) -> bool:
-        return self.queued or self.workers > 1
-
-    def _groups(self, jobs: Iterable[Job]) -> Iterator[list[Job]]:
-        group, tokens = [], 0
-        ahead = LOOK_AHEAD // 2 if self._overlaps else LOOK_AHEAD
-        for job in jobs:
-            group.append(job)
+    def _groups(self, jobs: Iterable[Job]) -> Iterator[dict[int, Job]]:
+        group, tokens = {}, 0
+        ahead = LOOK_AHEAD // 2 if self.queued or self.workers > 1 else LOOK_AHEAD
+        for index, job in enumerate(jobs):
+            group[index] = job
             tokens += len(job.window.ids)
             if tokens >= max(ahead, self.budget * (4 if self.queued else self.workers)) and len(group) >= self.workers:
                 yield group
-                group, tokens = [], 0
+                group, tokens = {}, 0
         if group:
             yield group
 
-    def _plan(self, group: list[Job], indices: list[int]) -> list[list[int]]:
+    def _plan(self, group: dict[int, Job], indices: list[int]) -> list[list[int]]:
         lengths = [group[index].window.fed for index in indices]
         batches = plan(lengths, self.budget, self.limits, packing=self.packing, pairs=self.pairs)
         # Earliest window first, so that results can be handed on while later batches run.
         return sorted(([indices[member] for member in batch] for batch in batches), key=min)
 
-    def _start(self, group: list[Job], indices: list[int], run: Run) -> list[_Started]:
-        batches, started = self._plan(group, indices), []
+    def _start(self, group: dict[int, Job], indices: list[int], run: Run) -> Iterator[_Started]:
+        batches = self._plan(group, indices)
         for number, batch in enumerate(batches):
             try:
                 rows, hidden = run([group[index] for index in batch])
@@ -98,12 +96,13 @@ class Schedule:
                 if not is_out_of_memory(error):
                     raise
             else:
-                started.append(_Started(batch, Download(rows), None if hidden is None else Download(hidden)))
+                counts = [int(group[index].window.scored.sum()) for index in batch]
+                yield _Started(batch, counts, Download(rows), None if hidden is None else Download(hidden))
                 continue
             # Outside the handler, because the exception's frames hold the failed batch's tensors.
             self._shrink([group[index].window.fed for index in batch])
-            return started + self._start(group, [index for rest in batches[number:] for index in rest], run)
-        return started
+            yield from self._start(group, [index for rest in batches[number:] for index in rest], run)
+            return
 
     def _shrink(self, failed: list[int]) -> None:
         if len(failed) == 1:
@@ -115,12 +114,22 @@ class Schedule:
         empty_cache()
 
 
-def _collect(group: list[Job], batches: Iterable[_Started]) -> Iterator[Losses]:
+def _behind(batches: Iterable[_Started], lag: int) -> Iterator[_Started]:
+    """Each batch once that many more have been started."""
+    started: deque[_Started] = deque()
+    for batch in batches:
+        started.append(batch)
+        if len(started) > lag:
+            yield started.popleft()
+    yield from started
+
+
+def _collect(batches: Iterable[_Started]) -> Iterator[Losses]:
     """The only place where the host waits for the device."""
     results: dict[int, Losses] = {}
     following = 0
     for batch in batches:
-        counts = [int(group[index].window.scored.sum()) for index in batch.indices]
+        counts = batch.counts
         states = [None] * len(counts) if batch.hidden is None else batch.hidden.wait().split(counts)
         for index, rows, hidden in zip(batch.indices, batch.rows.wait().split(counts, dim=1), states, strict=True):
             kept = None if hidden is None else hidden.clone()  # Not a view that keeps its whole batch alive.

@@ -21,13 +21,14 @@ def test_every_window_is_in_one_batch_within_the_budget_and_barely_padded(length
 
 
 def test_the_gpu_budget_follows_free_memory():
-    assert tokens_that_fit(60 << 30, 4096, 2, 0) == CUDA_TOKENS
+    assert tokens_that_fit(60 << 30, 2048, 2, 0) == CUDA_TOKENS
+    assert [tokens_that_fit(60 << 30, 4096, itemsize, 0) for itemsize in (2, 4)] == [16_384, 8192]
     assert tokens_that_fit(2 << 30, 4096, 2, 0) == 4096
     assert tokens_that_fit(2 << 30, 4096, 2, 128_000) < 1024
     assert tokens_that_fit(0, 4096, 2, 0) > 0
 
 
-def test_a_queued_device_is_given_the_next_group_before_the_last_is_handed_on():
+def test_a_queued_device_has_two_batches_to_work_on_while_each_result_is_handed_on():
     started = []
 
     def run(jobs):
@@ -36,6 +37,4 @@ def test_a_queued_device_is_given_the_next_group_before_the_last_is_handed_on():
 
     jobs = [Job(Window(np.full(4096, number), np.arange(4096) > 0)) for number in range(13)]
     results = Schedule("tiny", 4096, Limits(), queued=True).results(jobs, run)
-    first = next(results)
-    assert len(started) == 8
-    assert [losses.nll[0] for losses in (first, *results)] == list(range(13))
+    assert [(losses.nll[0], len(started)) for losses in results] == [(at, min(at + 3, 13)) for at in range(13)]

@@ -79,6 +79,28 @@ def test_an_integrated_gpu_counts_main_memory_once(machine):
     assert limits("cuda", "20GB") == {0: 20 * GB, "cpu": RAM - 20 * GB}
 
 
+def test_the_file_cache_does_not_shrink_an_integrated_gpus_batches(machine, monkeypatch):
+    machine(12, integrated=True)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (0, 128 * GB))
+    config = SimpleNamespace(hidden_size=2048)
+    body = SimpleNamespace(device=torch.device("cuda"), config=config, model=torch.nn.Identity())
+    assert budget.token_budget(body, torch.bfloat16, 0) == budget.CUDA_TOKENS
+
+
+@pytest.mark.parametrize("busy", [0, 1])
+def test_a_gpu_that_does_not_answer_is_passed_over_unless_it_was_asked_for(machine, monkeypatch, busy):
+    def memory(gpu):
+        if gpu == busy:
+            raise RuntimeError("CUDA-capable device(s) is/are busy or unavailable")
+        return 40 * GB, 80 * GB
+
+    machine(9, 9)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", memory)
+    assert limits("cuda") == {1 - busy: FREE, "cpu": RAM}
+    with pytest.raises(RuntimeError, match="busy"):
+        limits(f"cuda:{busy}")
+
+
 @pytest.mark.parametrize(
     ("device", "text", "expected"),
     [
