@@ -222,6 +222,8 @@ def as_reference(
     fixed = {one.checkpoint_dtype for one in others if one.digest in loaded.in_memory}
     if not asked and model.digest not in loaded.in_memory and len(fixed) == 1 and fixed <= set(DTYPES):
         (asked,) = fixed
+    if not asked and model.digest not in loaded.in_memory and data.options.get("engine") == LLAMA_CPP:
+        asked = "float32"  # as llama.cpp's activations are
     engine, given = (
         options.get("reference_engine") or data.options.get("engine"),
         options.get("reference_engine_options"),

@@ -66,6 +66,7 @@ def sides(monkeypatch):
     [
         ("beta", "alpha", {}, "bfloat16 bfloat16"),
         ("alpha", "beta", {}, "float32 float32"),
+        ("beta", "alpha", {"engine": "llama.cpp"}, "float32 float32"),
         ("beta", "alpha", {"dtype": "float16"}, "float16 float16"),
         ("alpha", "beta", {"reference_dtype": "float32"}, "float32 bfloat16"),
         ("alpha", torch.float16, {}, "float16 float16"),
