@@ -13,6 +13,10 @@ from lossbook.store.cache import Drive
 from lossbook.store.errors import LossbookError
 
 
+class _StoppedError(LossbookError):
+    """Nobody drives the device any more."""
+
+
 class _Leg:
     def __init__(self, pool: ThreadPoolExecutor, task: Callable[[Drive], None]) -> None:
         self.passes: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None once the task has ended
@@ -26,6 +30,8 @@ class _Leg:
             return
         self.passes.put(work)
         if error := self.replies.get():
+            if isinstance(error, _StoppedError):
+                self.replies.put(error)  # for a task that tries again
             raise error
         self._has_run = True
 
@@ -58,6 +64,6 @@ def relay(tasks: Sequence[Callable[[Drive], None]]) -> None:
         legs[-1].ended.result()
     finally:
         for leg in legs:
-            leg.replies.put(LossbookError("The run was stopped."))
+            leg.replies.put(_StoppedError("The run was stopped."))
         pool.shutdown(wait=False, cancel_futures=True)
         wait([leg.ended for leg in legs[:served]])  # for their writes; the next may be waiting for another run's lock

@@ -1,6 +1,7 @@
 """Any failure as one message for the user."""
 
 import errno
+import os
 import re
 import traceback
 
@@ -40,9 +41,12 @@ def explained(error: BaseException, store: Store, label: str) -> LossbookError:
 
 
 def _release(error: BaseException | None) -> None:
-    """A traceback's frames hold the model that failed, which must be freed before the next one loads."""
+    """A traceback becomes text. Even cleared, its frames hold the model, which must be freed before the next loads."""
     seen: set[int] = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
+        if error.__traceback__ and (os.environ.get("LOSSBOOK_DEBUG") or not isinstance(error, LossbookError)):
+            error.add_note("".join(["Raised at:\n", *traceback.format_tb(error.__traceback__)]).rstrip())
         traceback.clear_frames(error.__traceback__)
+        error.__traceback__ = None
         error = error.__cause__ or error.__context__

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -341,6 +342,29 @@ def test_bad_input_gives_one_message_and_no_score(project, cli, arguments, messa
     (project / "short.txt").write_text("the cat")
     assert message in cli.refuses("eval", *arguments)
     assert not list(project.glob(".lossbook/objects/losses/*/*"))
+
+
+@pytest.mark.parametrize("longest", [0, 20])  # in the self-check, and in the first real batch
+def test_a_model_whose_forward_pass_fails_is_freed_before_the_next_loads(project, cli, monkeypatch, as_flow, longest):
+    from lossbook.tasks.models import loaded
+
+    failing, alive, load = weakref.WeakSet(), [], loaded.module
+
+    def forward(_, ids):
+        if ids[0].shape[1] > longest:
+            raise RuntimeError("no kernel image is available")
+
+    def module(model, *more):
+        alive.append(len(failing))
+        made = load(model, *more)
+        if model.name == "alpha":
+            made.get_input_embeddings().register_forward_pre_hook(forward)
+            failing.add(made)
+        return made
+
+    monkeypatch.setattr(loaded, "module", module)
+    assert "no kernel image" in cli("eval", "alpha", "beta", "--data", "story.txt", status=1 if longest else 2).err
+    assert len(alive) > 1 and not any(alive)
 
 
 def test_a_loss_that_is_not_finite_is_named_and_not_cached_and_other_models_go_on(project, cli, monkeypatch, as_flow):

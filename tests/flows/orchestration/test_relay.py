@@ -5,7 +5,7 @@ import pytest
 
 from lossbook.flows.orchestration import tasks
 from lossbook.flows.orchestration.relay import relay
-from lossbook.store.errors import TransientError
+from lossbook.store.errors import LossbookError, TransientError
 
 
 def test_passes_run_in_order_in_the_callers_thread_while_their_neighbours_start_and_end():
@@ -44,6 +44,27 @@ def test_a_failed_pass_stops_the_rest_once_its_task_has_ended(error):
     with pytest.raises(type(error)):
         relay([partial(task, index) for index in range(4)])
     assert passes == [0, 1] and {0, 1} <= set(ended)
+
+
+def test_a_stopped_task_that_tries_again_is_stopped_again():
+    waiting, refusals = threading.Event(), []
+
+    def interrupted():
+        assert waiting.wait(60)
+        raise KeyboardInterrupt
+
+    def stubborn(drive):
+        waiting.set()
+        for _ in range(3):
+            with pytest.raises(LossbookError, match="stopped") as refusal:
+                drive(lambda: None)
+            refusals.append(refusal)
+        ended.set()
+
+    ended = threading.Event()
+    with pytest.raises(KeyboardInterrupt):
+        relay([lambda drive: drive(interrupted), stubborn])
+    assert ended.wait(60) and len(refusals) == 3
 
 
 @pytest.mark.parametrize("at", [0, 2])
