@@ -10,6 +10,7 @@ import torch
 
 from lossbook.tasks.engines.scorer import Losses, Window
 from lossbook.tasks.engines.transformers import engine, load  # noqa: F401 (a real device waits for these imports too)
+from lossbook.tasks.engines.transformers.cpu.heap import keep_freed_memory
 from lossbook.tasks.engines.transformers.head import Head
 
 WIDTH, BATCH_WINDOWS = 4096, 8
@@ -21,6 +22,7 @@ class Device:
     device = torch.device("cpu")
 
     def __init__(self, speed: float, length: int) -> None:
+        keep_freed_memory()  # as the engine does
         self.speed, self.length, self.details = speed, length, {"device": "simulated"}
         self.head = Head(torch.zeros(8, WIDTH, dtype=torch.bfloat16), None, 1.0, None)
         self.batches: list[tuple[float, float]] = []  # when each started, and the seconds that it needed

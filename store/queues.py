@@ -31,6 +31,7 @@ def read_ahead(read: Callable[[T], U], items: Iterable[T], depth: int) -> Iterat
 def write_behind(depth: int) -> Iterator[Callable[[Callable[[], None]], None]]:
     """Gives a function that queues a write, and waits while more than `depth` are unfinished.
 
+    Two run at once, so that one can wait for the disk while the other fills the file cache.
     However the block ends, even by Ctrl-C, what was queued is written first. A write's error comes from a later call,
     or from the end of the block.
     """
@@ -41,7 +42,7 @@ def write_behind(depth: int) -> Iterator[Callable[[Callable[[], None]], None]]:
         while waiting and (len(waiting) > depth or waiting[0].done()):
             waiting.popleft().result()
 
-    with ThreadPoolExecutor(1, thread_name_prefix="lossbook-write") as pool:
+    with ThreadPoolExecutor(2, thread_name_prefix="lossbook-write") as pool:
         yield queue
     for future in waiting:
         future.result()

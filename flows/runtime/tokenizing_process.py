@@ -93,7 +93,8 @@ def _work(pipe: IO[bytes], cache: Cache, listing: Call, reading: Call, tokenizin
     keep_freed_memory()
     if not {"parquet", "arrow"} & set(map(format_of, reading.arguments["source"].files)):
         _hide_pandas_from_pyarrow()  # only the dates of those formats depend on it
-    pool, chunks = ThreadPoolExecutor(THREADS), itertools.count()
+    # These threads give way to the reading, as no record can be written before that has ended.
+    pool, chunks = ThreadPoolExecutor(THREADS, initializer=os.nice, initargs=(10,)), itertools.count()
     tokens: dict[str, Future[Output]] = {}
 
     def on_put(chunk: Stored) -> None:
@@ -110,7 +111,9 @@ def _work(pipe: IO[bytes], cache: Cache, listing: Call, reading: Call, tokenizin
         pipe.flush()
 
     try:
-        listed = pool.submit(lambda: send(listing.key, None if cache.find(listing) else _output(cache.store, listing)))
+        listed = ThreadPoolExecutor(1).submit(
+            lambda: send(listing.key, None if cache.find(listing) else _output(cache.store, listing))
+        )
         watch = Watch(reading.arguments["source"].hashed)
         text = _output(replace(cache.store, on_put=on_put), reading)
         watch.check()

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from lossbook.store.artifacts import Stored
 from lossbook.store.folder import Store
-from lossbook.store.hashing import ChangingFileError
+from lossbook.store.hashing import ChangingFileError, stamp
 from lossbook.store.watch import Watch
 from lossbook.tasks.engines.checkpoint import Checkpoint
 from lossbook.tasks.engines.llama_cpp.process import ask_once
@@ -61,7 +61,7 @@ class Models:
     def __init__(self, max_bytes: int = 0) -> None:
         self.max_bytes = max_bytes
         self.engines: dict[tuple[str, str, Placement, EngineSpec], _Held] = {}
-        self.head: tuple[object, Head, Watch] | None = None  # the last reference's, for as long as no model is freed
+        self.head: tuple[object, Head] | None = None  # the last reference's, for as long as no model is freed
 
     def make_room(self, model: ModelFiles, beside: ModelFiles | None = None, spec: EngineSpec = DEFAULT_ENGINE) -> None:
         if sum(held.size for held in self.engines.values()) + _size(model, spec) >= self.max_bytes:
@@ -128,13 +128,17 @@ def head(store: Store, stored: Stored, reference: ModelFiles, scorer: Scorer) ->
     """A reference's output head, on the scorer's device. It is kept between tasks: an 8B model's takes 1 GB."""
     from lossbook.tasks.engines.transformers.head_file import load_head
 
-    held, key = models.get(), (stored.digest, device := str(scorer.device), as_stored := scorer.head is None)
-    if not held.head or held.head[0] != key or held.head[2].touched():
-        held.head, watch = None, Watch(reference.hashed)
-        made = load_head(store.path(stored), checkpoint_of(reference), device=device, as_stored=as_stored)
-        watch.check()
-        store.check_reads()
-        held.head = key, made, watch
+    files = [stored, *(one for _, one in reference.stored)]
+    store.need(*files)
+    # It may be mapped from these files, and would then change with them.
+    stamps = {one.file: stamp(store.root / one.file) for one in files}
+    device, as_stored, held = str(scorer.device), scorer.head is None, models.get()
+    key = (device, as_stored, stamps, [stamp(file.path) for file in reference.hashed], stored.digest)
+    if not held.head or held.head[0] != key:
+        held.head = None
+        held.head = key, load_head(store.path(stored), checkpoint_of(reference), device=device, as_stored=as_stored)
+    elif store.reads is not None:
+        store.reads[stored.file] = stamps[stored.file]
     return held.head[1]
 
 

@@ -37,7 +37,7 @@ def put_states(store: Store, windows: Sequence[Losses]) -> Stored:
 def read_states(store: Store, stored: Stored) -> torch.Tensor:
     with store.path(stored).open("rb") as file:
         entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))["states"]
-        mapped = np.memmap(file, np.uint8, "c", file.tell())  # checking it has just brought it into the file cache
+        mapped = np.memmap(file, np.uint8, "c", file.tell())  # checking it has brought it into the file cache
         mapped[:: mmap.PAGESIZE].max(initial=0)  # so that this thread takes the page faults, and not the device's
         return torch.from_numpy(mapped).view(DTYPES[entry["dtype"]]).view(entry["shape"])
 

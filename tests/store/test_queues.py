@@ -60,7 +60,7 @@ def test_a_step_runs_ahead_of_its_writes_but_only_so_far(perform):
         written.append(number)
 
     assert perform(compute, write) == 30
-    assert computed == written == perform.kept() == list(range(30))
+    assert computed == sorted(written) == perform.kept() == list(range(30))
 
 
 @pytest.mark.parametrize("error", [ValueError("the device failed"), KeyboardInterrupt()])

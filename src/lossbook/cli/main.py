@@ -69,6 +69,7 @@ def main() -> NoReturn:
     # With the default, importing torch and Prefect spends a second in the collector. So the first collection waits.
     gc.set_threshold(2_000_000)
     gc.callbacks.append(lambda *_: gc.set_threshold(200_000))
+    sys.setswitchinterval(0.0005)  # how long the thread that drives the device may wait for one that writes or sums
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")  # 2**20 cycles; numpy's idle threads would spin for 0.1 s
     log = logging.getLogger("lossbook")
     log.addHandler(logging.StreamHandler())
