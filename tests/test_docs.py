@@ -57,7 +57,9 @@ def world(tmp_path_factory):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page)], ids=lambda page: page.name)
-def test_the_examples_run(page, world, tmp_path, monkeypatch, cli):
+def test_the_examples_run(page, world, tmp_path, monkeypatch, cli, request):
+    if page.name != "README.md":
+        request.getfixturevalue("in_ci")
     hub, files = world
     hub.use(monkeypatch)
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "project"))

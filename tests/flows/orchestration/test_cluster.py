@@ -29,6 +29,7 @@ def assert_same(cli, row, alone):
     cli("verify")
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_separate_workers_give_the_one_process_result_also_when_one_is_killed(project, cli, alone):
     from concurrent.futures import ThreadPoolExecutor
 

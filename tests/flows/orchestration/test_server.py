@@ -149,6 +149,7 @@ def test_a_server_that_dies_as_it_starts_costs_no_result_and_no_variable_stays_s
     assert {name: os.environ.get(name) for name in before} == before
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_users_own_server_that_is_down_is_named(project, monkeypatch):
     environment = os.environ | {"PREFECT_API_URL": "http://127.0.0.1:9/api", "PREFECT_CLIENT_MAX_RETRIES": "0"}
     ran = subprocess.run([*LOSSBOOK, *EVAL], env=environment, capture_output=True, text=True)
@@ -156,6 +157,7 @@ def test_a_users_own_server_that_is_down_is_named(project, monkeypatch):
     assert "PREFECT_API_URL" in ran.stderr
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_four_first_runs_at_once_share_one_server_that_leaves_by_itself_even_after_a_kill(project, tmp_path, cli):
     environment = os.environ | {"LOSSBOOK_HOME": str(tmp_path / "fresh"), "LOSSBOOK_SERVER_IDLE": "2"}
 

@@ -33,6 +33,7 @@ def test_the_kernel_equals_float64_on_awkward_shapes():
 
 
 @needs_triton
+@pytest.mark.usefixtures("in_ci")
 def test_the_kernel_compiles_for_sm80_and_sm90(tmp_path):
     run_cases("compile", TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
 
