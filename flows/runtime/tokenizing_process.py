@@ -95,6 +95,7 @@ def _work(pipe: IO[bytes], cache: Cache, listing: Call, reading: Call, tokenizin
         _hide_pandas_from_pyarrow()  # only the dates of those formats depend on it
     # These threads give way to the reading, as no record can be written before that has ended.
     pool, chunks = ThreadPoolExecutor(THREADS, initializer=os.nice, initargs=(10,)), itertools.count()
+    lister = ThreadPoolExecutor(1)
     tokens: dict[str, Future[Output]] = {}
 
     def on_put(chunk: Stored) -> None:
@@ -111,7 +112,7 @@ def _work(pipe: IO[bytes], cache: Cache, listing: Call, reading: Call, tokenizin
         pipe.flush()
 
     try:
-        listed = ThreadPoolExecutor(1).submit(
+        listed = lister.submit(
             lambda: send(listing.key, None if cache.find(listing) else _output(cache.store, listing))
         )
         watch = Watch(reading.arguments["source"].hashed)
@@ -122,7 +123,9 @@ def _work(pipe: IO[bytes], cache: Cache, listing: Call, reading: Call, tokenizin
         for key, future in tokens.items():
             send(key, future.result())
     finally:
+        # A thread that the exit cut short would leave its temporary file.
         pool.shutdown(cancel_futures=True)
+        lister.shutdown()
 
 
 def _hide_pandas_from_pyarrow() -> None:
