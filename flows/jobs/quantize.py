@@ -16,7 +16,7 @@ from lossbook.flows.runtime.runner import Job, Runner
 from lossbook.flows.stages.quantization import NamedSet, Quantization, Quantized
 from lossbook.store.artifacts import Outside
 from lossbook.store.errors import InputError
-from lossbook.store.exports import check_target, require_room
+from lossbook.store.exports import check_target, is_model_copy, require_room
 from lossbook.store.hashing import file_digest, noting_files
 from lossbook.store.keys import digest_of
 from lossbook.store.runs import Entry
@@ -90,10 +90,27 @@ class Order:
         )
         return replace(made, entries=[*entries, *made.entries])
 
+    def model(self, runner: Runner) -> ModelFiles:
+        """For a job that may need the weights. Those that `gc` took are read at `out`, if they are still there.
+
+        A tool need not give the same bytes twice, so making them again could put two models under one name.
+        """
+        made = self.made(runner)
+        model, store = made.model, runner.cache.store
+        if made.record.pending or not self.target or all(map(store.has, made.record.pieces)):
+            return model
+        if not is_model_copy(model.stored, self.target, as_folder=self.target.is_dir()):
+            return model
+        copy = self.quantization.inputs.model(self.target)
+        if _digests(copy) != _digests(model):
+            return model  # the user has added a file that changes what loads
+        tokenizer = copy.tokenizer and replace(copy.tokenizer, name=model.name)
+        return replace(copy, name=model.name, tokenizer=tokenizer, training=model.training)
+
     def job(self) -> Job:
         def work(runner: Runner) -> list[Entry]:
             if self.target and not self.target.exists():
-                require_room(self.target, self.quantization.least_bytes, self.target.name)
+                require_room(self.target, self.quantization.setup.least_bytes, self.target.name)
             made = self.made(runner)
             if self.target:
                 is_folder = self.target.suffix.lower() != ".gguf"
@@ -106,16 +123,19 @@ class Order:
         return Job(label=f"quantize {self.name}", work=work)
 
 
+def _digests(model: ModelFiles) -> list[str]:
+    return [files.digest for files in (model, model.tokenizer) if files]
+
+
 def _target(quantization: Quantization, out: Spec) -> Path:
     inputs = quantization.inputs
     target = inputs.output(text_of(out))
-    if quantization.quantizer == "llama.cpp" or (
-        quantization.quantizer == "command" and target.suffix.lower() == ".gguf"
-    ):
+    is_gguf = target.suffix.lower() == ".gguf"
+    if is_gguf and quantization.writes == "folder":
+        raise InputError(f"{quantization.quantizer} writes a folder, not a GGUF file. Give --out the name of a folder.")
+    if is_gguf or quantization.writes == "gguf":
         check_target(target, (".gguf",))
         return target
-    if target.suffix.lower() == ".gguf":
-        raise InputError("llm-compressor writes a folder, not a GGUF file. Give --out the name of a folder.")
     if any(path.resolve().is_relative_to(target.resolve()) for path in (*inputs.paths.files, inputs.store.root)):
         raise InputError(f"{shown(target, inputs.base)} holds an input or the store. Give --out another folder.")
     inputs.paths.folders.add(target)

@@ -52,12 +52,12 @@ def sweep_table_jobs(scope: Scope, table: Any) -> list[Job]:
 
 
 def once_made(scope: Scope, model: ModelFiles, job_for: Callable[[ModelFiles], Job]) -> Job:
-    """The job that `job_for` gives for the model. A quantization is made again if `gc` took weights that it needs."""
+    """The job that `job_for` gives for the model. A quantization is made again if weights that it needs are gone."""
     planned = job_for(model)
     if not model.stored:
         return planned
     order, inputs = scope.orders[model.name], {key: one for key, one in planned.inputs.items() if key != "model_digest"}
-    return replace(planned, work=lambda runner: job_for(order.made(runner).model).work(runner), inputs=inputs)
+    return replace(planned, work=lambda runner: job_for(order.model(runner)).work(runner), inputs=inputs)
 
 
 def _base(scope: Scope, table: Any) -> ModelFiles | None:

@@ -17,7 +17,6 @@ from lossbook.flows.runtime.options import (
 )
 from lossbook.store.errors import InputError
 
-QUANTIZERS = ("llama.cpp", "llm-compressor", "command")
 PROGRAM_OPTIONS = ("tool_dir", "converter", "python", "command")  # a project file's are run only with --allow-commands
 
 

@@ -135,12 +135,15 @@ class Runner(ABC):
         while waiting:
             self.job = job = waiting.pop()
             rebuilds: Counter[str] = Counter()
+            models = {key: one.output.digest for key, one in list(self.records.items()) if one.output.kind == "model"}
             try:
                 while True:
                     try:
                         self._warnings = []
                         self.made[job] = self._attempt()
                         self.entries += self.made[job]
+                        if self._has_remade(models):  # the jobs that are done have other weights under its name
+                            self.entries, self.made, waiting = [], {}, list(reversed(jobs))
                         break
                     except GoneError as error:
                         rebuilds.update(error.files)
@@ -154,6 +157,10 @@ class Runner(ABC):
                 self.failures.setdefault(str(failure), failure)
                 if is_full_disk(error):
                     break
+
+    def _has_remade(self, models: dict[str, str]) -> bool:
+        """Whether a quantizer ran again, and gave other bytes than `models` has for its key."""
+        return any(key in self.records and self.records[key].output.digest != old for key, old in models.items())
 
     @abstractmethod
     def _attempt(self) -> list[Entry]:

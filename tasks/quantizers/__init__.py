@@ -1,1 +1,1 @@
-"""The tools that quantize, one module for each. All run as child processes."""
+"""The tools that quantize, which table.py lists. All run as child processes."""

@@ -6,14 +6,30 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import Any, TypeVar
 
+from lossbook.store.artifacts import Outside, Stored
 from lossbook.store.errors import InputError
+from lossbook.store.exports import clone
+from lossbook.store.folder import Store
 from lossbook.store.hashing import file_digest
 from lossbook.store.keys import digest_of
+from lossbook.store.records import Record
+from lossbook.store.steps import Output, step
+from lossbook.store.weights import work_folder
+from lossbook.tasks.models.locate import ModelFiles
+from lossbook.tasks.models.placement import ToolRun
+from lossbook.tasks.quantizers.models import path_of, put_model
+from lossbook.tasks.quantizers.process import run_tool
 from lossbook.tasks.quantizers.python_code import python_code
+from lossbook.tasks.quantizers.setup import Asked, Calibration, Setup, Steps
 from lossbook.tasks.quantizers.tool import Tool, find_program
 from lossbook.tasks.sources.paths import absolute
+from lossbook.tasks.steps.calibration import export_set
 
+Input = TypeVar("Input", bound=Outside)
+OWN_OPTIONS = ("command",)
+WRITES = "either"
 PLACEHOLDER = re.compile(r"\{(\{[a-z_][\w-]*\})\}|(?<!\$)\{([a-z_][\w-]*)\}", re.IGNORECASE)
 # The set as it is, and as the exports of tasks/calibration/exports.py.
 SET_FORMS = {
@@ -24,6 +40,82 @@ SET_FORMS = {
 }
 OURS = ("base", "out", "work", "scheme", "threads", *SET_FORMS)
 MAX_FILES = 1000  # of a folder that is keyed
+
+
+def set_up(asked: Asked) -> Setup:
+    arguments = [str(word) for word in asked.options.get("command", ())]
+    tool = find_tool(arguments, asked.tool_options, asked.folder)
+    takes_set = bool(SET_FORMS.keys() & placeholders(arguments))
+    return Setup(
+        tool=tool,
+        scheme=asked.scheme,
+        options=dict(asked.tool_options),
+        calibration_use="needed" if takes_set else "ignored",
+        calibration_reason="The command" if takes_set else "the command has no placeholder for one",
+        note_on_hit=(
+            f"An earlier result of {tool.name} was used. The key has its arguments, what they name and what "
+            "Python scripts import; after a change to anything else that it reads, give --force."
+        ),
+    )
+
+
+def make(steps: Steps, setup: Setup, calibration: Calibration | None) -> tuple[Record, list[str]]:
+    def exported(form: str | None, suffix: str) -> Stored:
+        assert calibration and steps.base.tokenizer
+        if form is None:
+            return calibration.rows
+        call = export_set(calibration=calibration.rows, form=form, suffix=suffix, tokenizer=steps.base.tokenizer)
+        return steps.one(call).output
+
+    forms = [name for name in SET_FORMS if name in placeholders(setup.tool.arguments)]
+    call = quantize_by_command(
+        base=_linkable(steps.base),
+        beside=_linkable(steps.beside),
+        calibration=[exported(*SET_FORMS[name]) for name in forms],
+        forms=forms,
+        tool=_linkable(setup.tool),
+        scheme=setup.scheme,
+        options=setup.options,
+        how=steps.how,
+    )
+    return steps.one(call), []
+
+
+def _linkable(given: Input) -> Input:
+    return replace(given, hashed=tuple(replace(file, may_be_linked=True) for file in given.hashed))
+
+
+@step(version=1)
+def quantize_by_command(
+    store: Store,
+    *,
+    base: ModelFiles,
+    beside: Outside,
+    calibration: list[Stored],
+    forms: list[str],
+    tool: Tool,
+    scheme: str,
+    options: dict[str, Any],
+    how: ToolRun,
+) -> Output:
+    """`calibration` is the set in each of the `forms` that the arguments ask for."""
+    with work_folder(store) as work:
+        (out := work / "result" / "model").parent.mkdir()
+        (scratch := work / "scratch").mkdir()
+        values = options | {
+            "base": path_of(base),
+            "out": out,
+            "work": scratch,
+            "scheme": scheme,
+            "threads": how.threads or os.cpu_count(),
+        }
+        for form, one in zip(forms, calibration, strict=True):
+            values[form] = copy = work / f"{form}{Path(one.file).suffix}"
+            clone(store.path(one), copy)  # the tool may write to it
+        arguments = [tool.paths["program"], *(filled(argument, values) for argument in tool.arguments)]
+        run_tool(tool.name, arguments, work, how, cwd=Path(tool.paths["folder"]))
+        path = out if out.exists() else out.with_suffix(".gguf")
+        return put_model(store, path, work, base, tool.name, list(folder_warnings(tool)))
 
 
 def find_tool(arguments: Sequence[str], options: Mapping[str, str], base: Path) -> Tool:

@@ -7,13 +7,23 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from lossbook.store.artifacts import Outside, Stored
 from lossbook.store.errors import InputError
+from lossbook.store.exports import require_room
+from lossbook.store.folder import Store
+from lossbook.store.records import Record
+from lossbook.store.steps import Output, step
+from lossbook.store.weights import work_folder
+from lossbook.tasks.models.locate import ModelFiles
 from lossbook.tasks.models.placement import ToolRun
 from lossbook.tasks.models.tokenizer_files import SETTINGS, VOCABULARY
-from lossbook.tasks.quantizers.models import BESIDE
+from lossbook.tasks.quantizers.models import BESIDE, least_bytes, linked_folder, put_model
 from lossbook.tasks.quantizers.process import run_tool
-from lossbook.tasks.quantizers.tool import CalibrationUse, Tool, answer, package_versions
+from lossbook.tasks.quantizers.setup import Asked, Calibration, Setup, Steps
+from lossbook.tasks.quantizers.tool import CalibrationUse, Tool, answer, checked_options, find_python, package_versions
 
+OWN_OPTIONS = ("python",)
+WRITES = "folder"
 SCRIPT = Path(__file__).with_name("llm_compressor_script.py")
 PACKAGES = ("llmcompressor", "compressed-tensors", "transformers", "torch")
 COMMON = {"group-size": int, "symmetric": bool, "ignore": str, "dtype": str}
@@ -29,6 +39,65 @@ for name, scheme in PRESET_SCHEMES.items():
     if "weights" in scheme:
         print("preset", name, getattr(scheme.get("input_activations"), "dynamic", True) is not True)
 """
+
+
+def set_up(asked: Asked) -> Setup:
+    base = asked.base
+    if base.quantization:
+        raise InputError(
+            f"{base.name} is {base.quantization}. Give llm-compressor the original model's folder or Hub id."
+        )
+    if not base.tokenizer:
+        raise InputError(f"{base.name} has no tokenizer files, which llm-compressor needs. Add them.")
+    tool = find_tool(find_python(asked.options.get("python"), asked.folder))
+    scheme, use = checked_scheme(tool, asked.scheme)
+    method = scheme.partition("-")[0]
+    return Setup(
+        tool=tool,
+        scheme=scheme,
+        options=checked_options(method, asked.tool_options, OPTIONS[method]),
+        calibration_use=use,
+        calibration_reason=scheme if use == "needed" else f"{scheme} takes none",
+        least_bytes=least_bytes(base, scheme),
+    )
+
+
+def make(steps: Steps, setup: Setup, calibration: Calibration | None) -> tuple[Record, list[str]]:
+    call = compress(
+        base=steps.base,
+        beside=steps.beside,
+        calibration=calibration.rows if calibration else None,
+        tool=setup.tool,
+        scheme=setup.scheme,
+        options=setup.options,
+        how=steps.how,
+    )
+    return steps.one(call), []
+
+
+@step(version=1)
+def compress(
+    store: Store,
+    *,
+    base: ModelFiles,
+    beside: Outside,
+    calibration: Stored | None,
+    tool: Tool,
+    scheme: str,
+    options: dict[str, Any],
+    how: ToolRun,
+) -> Output:
+    require_room(store.root, least_bytes(base, scheme), f"{base.name} as {scheme}")
+    with work_folder(store) as work:
+        job = {
+            "base": linked_folder(base, beside, work).name,
+            "rows": calibration and str(store.path(calibration)),
+            "scheme": scheme,
+            "options": options,
+            "trust_remote_code": base.trust_remote_code,
+        }
+        path, warnings = quantize(tool, job, work, how)
+        return put_model(store, path, work, base, "llm-compressor", warnings)
 
 
 def find_tool(python: Path) -> Tool:

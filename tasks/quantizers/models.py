@@ -45,6 +45,10 @@ def least_bytes(base: ModelFiles, scheme: str) -> int:
     return (base.parameters or 0) * int(bits[0] if bits else 0) // 8
 
 
+def is_quantized(model: ModelFiles) -> bool:
+    return model.quantization not in (None, "gguf F32", "gguf F16", "gguf BF16")
+
+
 def path_of(model: ModelFiles) -> Path:
     return model.folder / model.gguf_file if model.gguf_file else model.folder
 

@@ -7,7 +7,8 @@ import typer
 from lossbook.cli.options import Json, with_options
 from lossbook.cli.outcomes import carry_out
 from lossbook.cli.register import Tags, parse_tags, show_models
-from lossbook.flows.runtime.quantizer_options import QUANTIZERS, QuantizeOptions
+from lossbook.flows.runtime.quantizer_options import QuantizeOptions
+from lossbook.tasks.quantizers.table import QUANTIZERS
 
 
 @with_options(QuantizeOptions)

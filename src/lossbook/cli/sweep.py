@@ -11,8 +11,8 @@ from lossbook.cli.options import Data, Json, with_options
 from lossbook.cli.outcomes import carry_out
 from lossbook.cli.output import interval, number, print_table, size
 from lossbook.flows.runtime.markdown import escaped, table_lines
-from lossbook.flows.runtime.quantizer_options import QUANTIZERS
 from lossbook.flows.runtime.sweep_options import SweepOptions
+from lossbook.tasks.quantizers.table import QUANTIZERS
 
 if TYPE_CHECKING:
     from lossbook.flows.runtime.request import Outcome

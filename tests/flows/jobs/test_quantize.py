@@ -238,6 +238,28 @@ def test_a_project_quantizes_only_with_the_flag_and_scores_outlive_the_weights(q
     cli("verify")
 
 
+@pytest.mark.parametrize("out", ["kept", "deleted", "not asked for"])
+def test_a_tool_that_varies_in_its_last_bits_gives_one_set_of_weights_under_one_name(quantize, cli, out):
+    Path("tool.py").write_text(TOOL.replace("data[-4] = ", 'data[-4] = len(open("calls").read()) + 1  # '))
+    Path("calls").touch()
+    write_project()
+    file = Path("lossbook.toml")
+    if out != "not asked for":
+        file.write_text(file.read_text().replace('with = "command"', 'with = "command"\nout = "made"'))
+    cli("run", "--allow-commands")
+    cli("gc", "--weights")
+    if out == "deleted":
+        shutil.rmtree("made")
+    file.write_text(file.read_text() + '[[comparisons]]\nreference = "alpha"\ndata = "story"\nlength = 8\nlimit = 2\n')
+    cli("run", "--allow-commands")
+    compared = cli.sql("SELECT model_digest FROM comparisons WHERE model = 'q'")
+    (registered,) = cli.sql("SELECT model_digest FROM models WHERE model = 'q' AND base = 'alpha'")[-1:]
+    assert compared == [registered] * 2 and calls() == (1 if out == "kept" else 2)
+    assert cli.json("run", "--allow-commands")["steps"]["computed"] == 0
+    if out != "not asked for":
+        assert cli.json("register", "made")["results"][0]["model_digest"] == registered["model_digest"]
+
+
 @in_ci
 def test_a_projects_limit_holds_for_its_quantization_and_a_failed_tool_runs_once(quantize, cli):
     write_project(limit="2\nmax_kl = 0.0")

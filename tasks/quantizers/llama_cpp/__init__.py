@@ -1,0 +1,1 @@
+"""llama.cpp as a quantizer: convert, measure importance, quantize."""

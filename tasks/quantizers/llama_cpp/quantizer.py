@@ -1,0 +1,74 @@
+"""What `--with llama.cpp` checks, and the order of its steps."""
+
+from lossbook.store.errors import InputError
+from lossbook.store.records import Record
+from lossbook.tasks.quantizers.llama_cpp import programs
+from lossbook.tasks.quantizers.llama_cpp.importance import importance_of
+from lossbook.tasks.quantizers.llama_cpp.steps import convert_to_gguf, quantize_gguf
+from lossbook.tasks.quantizers.models import is_quantized, least_bytes
+from lossbook.tasks.quantizers.setup import Asked, Calibration, Setup, Steps
+from lossbook.tasks.quantizers.tool import Tool, checked_options, find_python
+
+OWN_OPTIONS = ("tool_dir", "converter", "python", "tensor_types")
+WRITES = "gguf"
+
+
+def set_up(asked: Asked) -> Setup:
+    base = asked.base
+    tool = programs.find_tool(asked.options.get("tool_dir"), asked.folder)
+    scheme = programs.checked_scheme(tool, asked.scheme)
+    given = checked_options("llama.cpp", asked.tool_options, programs.OPTIONS)
+    options = {key: value for key, value in given.items() if value}
+    types = programs.ordered_types(scheme, asked.options.get("tensor_types", {}), options)
+    if base.gguf_file and is_quantized(base) and not options.get("allow-requantize"):
+        raise InputError(
+            f"{base.name} is already quantized ({base.quantization}). Start from the original weights, "
+            "or give --tool-option allow-requantize=true."
+        )
+    idle = [f"--{name}" for name in ("converter", "python") if base.gguf_file and name in asked.options]
+    use = programs.calibration_use(scheme, types, options)
+    needer = f"{scheme} with these tensor types" if types else scheme
+    return Setup(
+        tool=tool,
+        scheme=scheme,
+        options=options,
+        calibration_use=use,
+        calibration_reason=needer if use == "needed" else f"{scheme} takes none",
+        least_bytes=least_bytes(base, scheme),
+        tensor_types=types,
+        converter=None if base.gguf_file else _converter(asked),
+        notes=(f"{base.name} is a GGUF file already, so {' and '.join(idle)} had no effect.",) if idle else (),
+    )
+
+
+def make(steps: Steps, setup: Setup, calibration: Calibration | None) -> tuple[Record, list[str]]:
+    gguf, warnings = steps.base, []
+    if setup.converter:
+        converted = steps.one(convert_to_gguf(base=gguf, beside=steps.beside, tool=setup.converter, how=steps.how))
+        gguf = steps.model_of(converted)
+        warnings += converted.facts["warnings"] or []
+    options, matrix = dict(setup.options), None
+    head = options.pop("process-output", False)
+    if calibration:
+        matrix, more = importance_of(steps, calibration.parts, gguf, setup.tool, head)
+        warnings += more
+    call = quantize_gguf(
+        base=gguf,
+        importance=matrix,
+        tool=setup.tool,
+        scheme=setup.scheme,
+        tensor_types=setup.tensor_types,
+        options=options,
+        how=steps.how,
+    )
+    return steps.one(call), warnings
+
+
+def _converter(asked: Asked) -> Tool:
+    if "converter" not in asked.options:
+        raise InputError(
+            f"{asked.base.name} is not a GGUF file, and llama.cpp's packages lack its converter. "
+            f"Get llama.cpp's source, and give --converter its {programs.CONVERTER}."
+        )
+    python = find_python(asked.options.get("python"), asked.folder)
+    return programs.find_converter(asked.options["converter"], python, asked.folder)

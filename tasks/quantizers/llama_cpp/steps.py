@@ -1,0 +1,73 @@
+"""The steps that run llama.cpp. Those that make a model give its files as pieces, and describe it in their facts."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from lossbook.store.artifacts import Outside, Stored
+from lossbook.store.exports import require_room
+from lossbook.store.folder import Store
+from lossbook.store.steps import Output, step
+from lossbook.store.weights import work_folder
+from lossbook.tasks.models.locate import ModelFiles
+from lossbook.tasks.models.placement import ToolRun
+from lossbook.tasks.quantizers.llama_cpp import programs
+from lossbook.tasks.quantizers.models import least_bytes, linked_folder, path_of, put_model
+from lossbook.tasks.quantizers.tool import Pairs, Tool
+from lossbook.tasks.steps.sets import read_rows
+
+
+@step(version=1)
+def convert_to_gguf(store: Store, *, base: ModelFiles, beside: Outside, tool: Tool, how: ToolRun) -> Output:
+    require_room(store.root, min(base.size, 2 * (base.parameters or 0)), f"{base.name} as a GGUF file")
+    with work_folder(store) as work:
+        path = programs.convert(tool, linked_folder(base, beside, work), base.checkpoint_dtype, work, how)
+        return put_model(store, path, work, base, tool.name)
+
+
+@step(version=1, each=("texts", "parts"))
+def measure_importance(
+    store: Store, *, texts: list[Stored], parts: list[Stored], base: ModelFiles, tool: Tool, head: bool, how: ToolRun
+) -> Iterator[Output]:
+    """The importance matrix of each part. Its facts say how much of the part's ids the tool made of its text."""
+    import numpy as np
+
+    from lossbook.tasks.calibration.exports import come_back
+
+    for text, part in zip(texts, parts, strict=True):
+        with work_folder(store) as work:
+            ids, model = read_rows(store.path(part)), path_of(base)
+            matrix = programs.measure(tool, model, store.path(text).read_bytes(), ids.shape, head, work, how)
+            facts = programs.unseen_experts(matrix) | {"rows": len(ids), "tokens": ids.size}
+            if (theirs := programs.tokens_read(tool, model, work, how)) is not None:
+                facts |= come_back(ids, np.array(theirs[: ids.size], np.int32))
+            output = Output(store.put(matrix, "importance"), facts=facts)
+        yield output
+
+
+@step(version=1)
+def merge_importance(store: Store, *, parts: list[Stored], base: ModelFiles, tool: Tool, how: ToolRun) -> Output:
+    with work_folder(store) as work:
+        matrix = programs.merge(tool, path_of(base), [store.path(part) for part in parts], work, how)
+        facts = programs.unseen_experts(matrix)
+        return Output(store.put(matrix, "importance"), facts=facts)
+
+
+@step(version=1)
+def quantize_gguf(
+    store: Store,
+    *,
+    base: ModelFiles,
+    importance: Stored | None,
+    tool: Tool,
+    scheme: str,
+    tensor_types: Pairs,
+    options: dict[str, Any],
+    how: ToolRun,
+) -> Output:
+    require_room(store.root, least_bytes(base, scheme), f"{base.name} as {scheme}")
+    parts = [file.path for file in base.hashed if file.path.suffix.lower() == ".gguf"]  # it may be split
+    programs.check_types(list(dict.fromkeys([path_of(base), *parts])), tensor_types, options)
+    with work_folder(store) as work:
+        matrix = store.path(importance) if importance else None
+        path, warnings = programs.quantize(tool, path_of(base), scheme, matrix, tensor_types, options, work, how)
+        return put_model(store, path, work, base, programs.QUANTIZE, warnings)
