@@ -21,6 +21,7 @@ from lossbook.flows.project.schedules import is_scheduled, turn
 from lossbook.flows.runtime.options import listed
 from lossbook.flows.runtime.request import Request
 from lossbook.flows.runtime.session import execute
+from lossbook.store.credentials import HIDDEN, holds_secret
 from lossbook.store.errors import InputError, LossbookError
 from lossbook.store.remote.url import parse_remote
 
@@ -30,14 +31,20 @@ P = ParamSpec("P")
 
 class _Flow(Flow[P, dict[str, Any]]):
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        """As Prefect stores them, and so without the credentials that a remote's URL may hold."""
-        if isinstance(options := parameters.get("options"), dict) and options.get("remote"):
-            try:
-                shown = str(parse_remote(options["remote"]))
-            except InputError:
-                shown = "not a URL"
-            parameters = parameters | {"options": options | {"remote": shown}}
-        return super().serialize_parameters(parameters)
+        """As Prefect stores them, which it does before the flow can refuse a secret."""
+        shown = _without_secrets(parameters)
+        if isinstance(options := parameters.get("options"), dict):
+            shown["options"] = _without_secrets(options)
+            if options.get("remote"):
+                try:
+                    shown["options"]["remote"] = str(parse_remote(options["remote"]))
+                except InputError:
+                    shown["options"]["remote"] = "not a URL"
+        return super().serialize_parameters(shown)
+
+
+def _without_secrets(given: dict[str, Any]) -> dict[str, Any]:
+    return {name: HIDDEN if holds_secret({name: value}) else value for name, value in given.items()}
 
 
 def _public(name: str) -> Callable[[Callable[P, dict[str, Any]]], Flow[P, dict[str, Any]]]:

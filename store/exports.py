@@ -5,6 +5,8 @@ import errno
 import fcntl
 import json
 import os
+import platform
+import secrets
 import shutil
 import sys
 from collections.abc import Iterator
@@ -52,7 +54,12 @@ def _check_writable(target: Path) -> None:
 def replacing(target: Path) -> Iterator[Path]:
     """A temporary name beside `target` that replaces it if the block ends well."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    temporary = target.with_name(f".{os.getpid()}.{target.name}")
+    host = digest_of(platform.node())[:6]  # the folder may be shared, and a pid means nothing elsewhere
+    for left in target.parent.glob(f".lossbook-{host}-*"):
+        if not _is_running(left.name.split("-")[2]):  # it was killed while it wrote
+            left.unlink(missing_ok=True)
+    # Nobody can guess the name, and leave a link there for us to write through. Writers go by its suffix.
+    temporary = target.with_name(f".lossbook-{host}-{os.getpid()}-{secrets.token_hex(4)}{target.suffix}")
     try:
         yield temporary
         with temporary.open("rb") as file:
@@ -60,6 +67,12 @@ def replacing(target: Path) -> Iterator[Path]:
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _is_running(pid: str) -> bool:
+    import psutil
+
+    return pid.isdecimal() and psutil.pid_exists(int(pid))
 
 
 def is_copy(artifact: Stored, target: Path) -> bool:
@@ -83,6 +96,8 @@ def export_model(store: Store, files: NamedFiles, target: Path, *, as_folder: bo
     # A fixed name, so that the next run clears the gigabytes that a kill left.
     staged = target.with_name(f".{target.name}.partial")
     with store.lock(digest_of(["export", str(target)])):
+        if staged.is_symlink():  # `rmtree` would leave it, and the files would go where it leads
+            staged.unlink()
         shutil.rmtree(staged, ignore_errors=True)
         if is_model_copy(files, target, as_folder=as_folder):
             return

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from lossbook.store import journal
+from lossbook.store.credentials import redacted
 from lossbook.store.folder import Store
 
 LISTS = "runs/lists/"
@@ -98,6 +99,7 @@ def write_run(store: Store, run: RunFile) -> str:
     """Return the file's name."""
     store.upgrade()
     body = vars(run) | {"entries": [dict(vars(entry)) for entry in run.entries]}
+    body["notes"] = [redacted(note) for note in run.notes]
     lists = {which: body.pop(which) for which in ("notes", "errors", "entries")}
     # Out of the list, so that the run that computes and those that hit can share it.
     hits = "".join("1" if entry.pop("cached") else "0" for entry in lists["entries"])

@@ -4,6 +4,7 @@ import functools
 import glob
 import os
 import re
+import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, fields, replace
 from pathlib import Path
@@ -25,6 +26,7 @@ from lossbook.flows.runtime.runner import Job, Runner
 from lossbook.flows.stages.overlap import checked_overlap
 from lossbook.flows.stages.parts import packed
 from lossbook.flows.stages.tokens import Vocabulary, vocabulary_of
+from lossbook.flows.trust import require_trust, table_requests
 from lossbook.store.artifacts import Stored
 from lossbook.store.errors import InputError
 from lossbook.store.exports import check_target
@@ -70,7 +72,7 @@ def calibration_job(
     inputs.paths.files.add(file.path)
     label = file.built_in or inputs.name_of(file.path)
     numbers: Mapping[str, Any] = pick(options, RecipeOptions)
-    found = replace(parse_recipe(file.text(), label), **numbers)
+    found = replace(read_recipe(inputs, file, label), **numbers)
     every_part = _resolved(found, label, Reading(**pick(options, ReadOptions)))
     parts = [part for part in every_part if part.rows != 0]
     if data is not None and not any(DATA in part.source for part in every_part if part.packer != "random"):
@@ -144,6 +146,16 @@ def calibration_job(
         return [*names, name_entry(files, files.name), entry, *(one for entries in overlaps for one in entries)]
 
     return Job(label=set_name, work=work, slot=slot, inputs=digests)
+
+
+def read_recipe(inputs: Inputs, file: RecipeFile, label: str) -> Recipe:
+    text, folder = file.text(), file.path.parent
+    recipe, table = parse_recipe(text, label), tomllib.loads(text)
+    parts = enumerate(table.pop("part"))
+    tables = [("recipe", label, table), *(("part", f"part[{index}]", part) for index, part in parts)]
+    if not (file.built_in or inputs.is_trusted):
+        require_trust(file.path, [request for one in tables for request in table_requests(*one, folder)])
+    return recipe
 
 
 def _resolved(recipe: Recipe, label: str, reading: Reading) -> list[Part]:

@@ -50,6 +50,7 @@ def quantize_request(
         yield Order.of(quantization, rows, out, name, tags or {}).job()
 
     arguments = {"base": base, "tool": tool, "scheme": scheme, "calibration": calibration, "out": out}
+    arguments |= {"name": name, "tags": tags}
     return Request(command="quantize", options=options, arguments=arguments, jobs=jobs)
 
 

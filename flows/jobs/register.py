@@ -38,7 +38,8 @@ def register_request(
 
         return [Job(label=f"register {files.name}", work=work)]
 
-    return Request(command="register", options=checked(given, RegisterOptions), jobs=jobs)
+    arguments = {"model": model, "base": base, "calibration": calibration, "name": name, "tags": tags}
+    return Request(command="register", options=checked(given, RegisterOptions), arguments=arguments, jobs=jobs)
 
 
 def registered_calibration(runner: Runner, model: ModelFiles) -> tuple[Stored, str] | None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from lossbook.flows.jobs.calib import calibration_job
+from lossbook.flows.jobs.calib import calibration_job, read_recipe
 from lossbook.flows.jobs.compare import Comparison, as_reference
 from lossbook.flows.jobs.eval import ScoreFile
 from lossbook.flows.jobs.quantize import NO_CALIBRATION
@@ -20,7 +20,7 @@ from lossbook.flows.stages.windows import EvalData
 from lossbook.store.errors import InputError
 from lossbook.store.keys import digest_of
 from lossbook.tasks.calibration.recipe import DATA
-from lossbook.tasks.calibration.recipe_file import RecipeFile, parse_recipe
+from lossbook.tasks.calibration.recipe_file import RecipeFile
 from lossbook.tasks.models.locate import ModelFiles
 from lossbook.tasks.sources.locate import Source
 
@@ -75,7 +75,7 @@ def _recipes(inputs: Inputs, base: ModelFiles, specs: Sequence[Spec], options: S
         if file is None:
             recipes.append(SeededRecipe(name))
             continue
-        parsed, tokenizer, sets = parse_recipe(file.text(), name), inputs.tokenizer_for(base, None), []
+        parsed, tokenizer, sets = read_recipe(inputs, file, name), inputs.tokenizer_for(base, None), []
         takes_data = any(DATA in part.source for part in parsed.parts if part.packer != "random")
         own, reads_data = given if takes_data else given | {"data": None}, reads_data or takes_data
         for seed in range(parsed.seed, parsed.seed + count):  # the first is the set that `calib` builds

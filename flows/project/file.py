@@ -1,6 +1,7 @@
 """The form of `lossbook.toml`."""
 
 import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Self
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
@@ -27,7 +28,7 @@ from lossbook.flows.runtime.quantities import parse_duration
 from lossbook.flows.runtime.quantizer_options import QuantizerOptions
 from lossbook.flows.runtime.sweep_options import GridOptions
 from lossbook.flows.stages.gates import check_limits
-from lossbook.store.errors import InputError, suggestion
+from lossbook.store.errors import InputError, refuse_secrets, suggestion
 from lossbook.tasks.sources.text_files import read_settings_text
 
 FILE_NAME = "lossbook.toml"
@@ -112,6 +113,10 @@ class Filter(_table_of(ScoreOptions, SelectOptions)):  # type: ignore[misc]
 class Report(Table):
     out: str = "report.html"
 
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"out": self.out}  # the default may be a link too
+
 
 class Schedule(Table):
     cron: str | None = None
@@ -156,12 +161,28 @@ class Project(Table):
     def scorings(self) -> list[Evaluation | Comparison]:
         return [*self.evaluations, *self.comparisons]
 
+    def tables(self) -> Iterator[tuple[str, str, dict[str, Any]]]:
+        """The kind of each table that is given, where it is in the file, and its keys."""
+        for kind, given in self:
+            if isinstance(given, list):
+                found = {f"{kind}[{index}]": one for index, one in enumerate(given)}
+            elif isinstance(given, dict):
+                found = {f"{kind}.{name}": one for name, one in given.items()}
+            else:
+                found = {} if given is None else {kind: given}
+            for label, one in found.items():
+                yield kind, label, one.options if isinstance(one, Table) else {"value": one}
+
 
 def read_project(path: Path, *, needs_work: bool = True) -> Project:
     if not path.is_file():
         raise InputError(f"There is no project file at {path}. Write a starter with `lossbook init`.")
     try:
-        project = Project.model_validate(tomllib.loads(read_settings_text(path)))
+        tables = tomllib.loads(read_settings_text(path))
+        for name, table in tables.items():
+            named = {f"{name}.{key}": one for key, one in table.items()} if isinstance(table, dict) else {name: table}
+            refuse_secrets(named, path.name)
+        project = Project.model_validate(tables)
         if needs_work:
             _check(project)
     except (tomllib.TOMLDecodeError, RecursionError) as error:

@@ -1,6 +1,7 @@
 """`run`: all that a project file asks for, as the jobs of one flow."""
 
 import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,9 @@ from lossbook.flows.runtime.quantizer_options import RunProjectOptions
 from lossbook.flows.runtime.request import Outcome, Request
 from lossbook.flows.runtime.runner import Job
 from lossbook.flows.stages.scores import placement_of
+from lossbook.flows.trust import prefect_requests, require_trust, store_requests, table_requests
 from lossbook.store.folder import local_folder
-from lossbook.store.remote.url import VARIABLE, RemoteUrl
+from lossbook.store.remote.url import VARIABLE
 
 
 def project_path(path: Spec) -> Path:
@@ -29,13 +31,28 @@ def project_path(path: Spec) -> Path:
     return found / FILE_NAME if found.is_dir() else found
 
 
-def run_table(project: Project, file: Path, *, has_remote: bool) -> dict[str, Any]:
-    """The options in [run]. The user's own remote, also that of the environment, goes before the file's."""
-    options = project.run.options if project.run else {}
-    if "store" in options:
-        options["store"] = file.parent / local_folder(options["store"]).expanduser()
-    if (remote := options.pop("remote", None)) is not None and not (has_remote or os.environ.get(VARIABLE)):
-        options["remote"] = RemoteUrl.in_file(remote, file)
+def run_table(project: Project, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options in [run] that the user's own, those of the environment too, do not go before."""
+    overruled = set(given) | ({"dask", "workers"} if given.keys() & {"dask", "workers"} else set())
+    overruled |= {"remote"} if os.environ.get(VARIABLE) else set()
+    return {key: value for key, value in (project.run.options if project.run else {}).items() if key not in overruled}
+
+
+def run_requests(table: Mapping[str, Any], given: Mapping[str, Any], folder: Path) -> Iterator[str]:
+    """What the keys of [run] that are in force ask for that takes trust."""
+    others = {key: value for key, value in table.items() if key != "store" and (key, value) != ("remote", "none")}
+    yield from table_requests("run", "run", others, folder)
+    if "store" not in given:
+        yield from store_requests(from_folder(table, folder).get("store"), folder)
+
+
+def from_folder(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """The paths in [run] start from the file's folder."""
+    options = dict(table)
+    if "store" in table:
+        options["store"] = folder / local_folder(table["store"]).expanduser()
+    if "remote" in table and table["remote"] != "none" and "://" not in table["remote"]:
+        options["remote"] = folder / Path(table["remote"]).expanduser()
     return options
 
 
@@ -47,13 +64,16 @@ def project_request(path: Spec = FILE_NAME, *, may_wait: bool = False, **given: 
     file = project_path(path)
     project = read_project(file)
     given = {name: value for name, value in given.items() if value not in (None, False)}
-    in_file = run_table(project, file, has_remote="remote" in given)
-    if given.keys() & {"dask", "workers"}:
-        in_file |= {"dask": None, "workers": None}
-    options = checked(in_file | given, RunProjectOptions)
+    in_file, folder = run_table(project, given), file.parent
+    if not given.get("allow_commands"):
+        tables = (one for one in project.tables() if one[0] != "run")
+        requests = [request for one in tables for request in table_requests(*one, folder)]
+        require_trust(file, [*requests, *run_requests(in_file, given, folder), *prefect_requests(folder)])
+    options = checked(from_folder(in_file, folder) | given, RunProjectOptions)
     placement_of(options)  # a wrong device fails the run, not each of its models
 
     def jobs(inputs: Inputs) -> list[Job]:
+        inputs.is_trusted = options.get("allow_commands", False)
         add_paths(inputs.paths, project, file)
         return _jobs(Scope(project, inputs, options, may_wait))
 

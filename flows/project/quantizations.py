@@ -10,7 +10,7 @@ from lossbook.flows.project.calibrations import set_jobs
 from lossbook.flows.project.models import Found
 from lossbook.flows.project.scope import Scope
 from lossbook.flows.runtime.options import checked, pick
-from lossbook.flows.runtime.quantizer_options import PROGRAM_OPTIONS, QuantizeOptions, QuantizerOptions
+from lossbook.flows.runtime.quantizer_options import QuantizeOptions, QuantizerOptions
 from lossbook.flows.runtime.runner import Job
 from lossbook.flows.runtime.sweep_options import SweepOptions
 from lossbook.flows.stages.quantization import Quantization
@@ -62,14 +62,6 @@ def once_made(scope: Scope, model: ModelFiles, job_for: Callable[[ModelFiles], J
 
 def _base(scope: Scope, table: Any) -> ModelFiles | None:
     """None if it has failed or waits, and has said so."""
-    # Before anything is looked for: even asking a program for its version runs it.
-    if not scope.options.get("allow_commands") and (
-        named := [key for key in PROGRAM_OPTIONS if table.options.get(key)]
-    ):
-        raise InputError(
-            f"its {named[0]} names a program, which a project file may not run by itself. "
-            "Read it, and give --allow-commands if you trust it."
-        )
     found = scope.models.get(table.base) or Found(ready=[scope.inputs.model(table.base)])
     if len(found.ready) > 1 or (found.is_empty and not scope.may_wait):
         raise InputError(f"its base {table.base} matches {len(found.ready)} models, and a base is one.")

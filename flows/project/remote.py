@@ -3,8 +3,9 @@
 from typing import Any
 
 from lossbook.flows.project.file import FILE_NAME, read_project
-from lossbook.flows.project.jobs import project_path, run_table
+from lossbook.flows.project.jobs import from_folder, project_path, run_requests, run_table
 from lossbook.flows.runtime.options import Spec
+from lossbook.flows.trust import require_trust
 
 
 def with_project(url: Spec | None, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -12,5 +13,9 @@ def with_project(url: Spec | None, options: dict[str, Any]) -> tuple[Any, dict[s
     file = project_path(FILE_NAME)
     if not file.is_file() or (url and options.get("store")):
         return url, options
-    table = run_table(read_project(file, needs_work=False), file, has_remote=url is not None)
-    return table.get("remote", url), options | {"store": options.get("store") or table.get("store")}
+    given = {name: value for name, value in {"remote": url, "store": options.get("store")}.items() if value}
+    table = run_table(read_project(file, needs_work=False), given)
+    table = {name: table[name] for name in ("remote", "store") if name in table}
+    require_trust(file, list(run_requests(table, given, file.parent)))
+    chosen = from_folder(table, file.parent) | given
+    return chosen.get("remote", url), options | {"store": chosen.get("store")}

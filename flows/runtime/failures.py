@@ -34,8 +34,7 @@ def explained(error: BaseException, store: Store, label: str) -> LossbookError:
             "Your Prefect server refused the login. Check PREFECT_API_KEY or PREFECT_API_AUTH_STRING."
         )
     else:
-        text = re.sub(r"://[^/@\s]*@", "://", str(error))  # a URL may hold a password
-        failure = LossbookError(f"{label}: {type(error).__name__}: {text} (LOSSBOOK_DEBUG=1 shows the traceback.)")
+        failure = LossbookError(f"{label}: {type(error).__name__}: {error} (LOSSBOOK_DEBUG=1 shows the traceback.)")
     failure.__cause__ = error
     return failure
 

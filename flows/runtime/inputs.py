@@ -32,6 +32,7 @@ class Inputs:
         self._origins: dict[str, str] = {}  # by name
         self.paths = Paths(store, base)
         self.notes: list[str] = []
+        self.is_trusted = False
 
     def model(self, spec: Spec | ModelFiles) -> ModelFiles:
         if isinstance(spec, ModelFiles):

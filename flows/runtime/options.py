@@ -17,7 +17,7 @@ from typing import (
     get_type_hints,
 )
 
-from lossbook.store.errors import InputError, suggestion
+from lossbook.store.errors import InputError, refuse_secrets, suggestion
 from lossbook.store.remote.url import parse_remote
 from lossbook.tasks.engines.options import Value, engine_options
 from lossbook.tasks.engines.scorer import ENGINES
@@ -335,6 +335,7 @@ def declared(group: type) -> dict[str, tuple[Any, Option]]:
 def checked(given: Mapping[str, Any], group: type[G]) -> G:
     """Keyword arguments as a group's options. Those that are None are left out."""
     known = declared(group)
+    refuse_secrets({name: value for name, value in given.items() if name != "remote"})  # a `RemoteUrl` hides its own
     if unknown := [name for name in given if name not in known]:
         raise InputError(f"There is no option {unknown[0]!r} here. {suggestion(unknown[0], known)}")
     options = {name: _as_in_a_flag(given[name]) for name in known if given.get(name) is not None}

@@ -17,21 +17,19 @@ from lossbook.flows.runtime.options import (
 )
 from lossbook.store.errors import InputError
 
-PROGRAM_OPTIONS = ("tool_dir", "converter", "python", "command")  # a project file's are run only with --allow-commands
 
-
-def _pairs(flag: str, given: object) -> dict[str, str]:
+def pairs(flag: str, given: object) -> dict[str, str]:
     """From a mapping, or from flags like `KEY=VALUE`."""
     if isinstance(given, Mapping):
         return {str(key): str(value).lower() if isinstance(value, bool) else str(value) for key, value in given.items()}
-    pairs: dict[str, str] = {}
+    found: dict[str, str] = {}
     for item in given if isinstance(given, list | tuple) else [given]:
-        key, _, value = str(item).partition("=")
-        if not (key and value):
+        key, equals, value = str(item).partition("=")
+        if not (key and equals and (value or flag == "tag")):
             raise InputError(f"--{flag} {item} has no key and value. Write it as KEY=VALUE.")
-        if pairs.setdefault(key, value) != value:
+        if found.setdefault(key, value) != value:
             raise InputError(f"--{flag} gives {key} two values. Give it once.")
-    return pairs
+    return found
 
 
 def _arguments(given: list[object]) -> list[str]:
@@ -62,7 +60,7 @@ class QuantizerOptions(TypedDict, total=False):
             "For llama.cpp, the type of the tensors that match, as in attn_v=Q8_0. Repeatable.",
             "PATTERN=TYPE",
             flag="tensor-type",
-            parse=partial(_pairs, "tensor-type"),
+            parse=partial(pairs, "tensor-type"),
         ),
     ]
     tool_options: Annotated[
@@ -71,7 +69,7 @@ class QuantizerOptions(TypedDict, total=False):
             "A setting of the tool, as in pure=true or group-size=64. Repeatable.",
             "KEY=VALUE",
             flag="tool-option",
-            parse=partial(_pairs, "tool-option"),
+            parse=partial(pairs, "tool-option"),
         ),
     ]
     threads: Annotated[int | None, Option("The tool's threads. Default: its own choice.", "N", 1)]
@@ -88,5 +86,5 @@ class QuantizeOptions(QuantizerOptions, BuildOptions, PickleOptions, RunOptions)
 
 class RunProjectOptions(ProjectOptions, total=False):
     allow_commands: Annotated[
-        bool, Option("Run the programs that the project file names, such as a quantizer.", in_file=False)
+        bool, Option("Trust the project for this run, as `lossbook trust` does for good.", in_file=False)
     ]

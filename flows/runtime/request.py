@@ -13,7 +13,7 @@ from lossbook.flows.runtime.options import RunOptions
 from lossbook.flows.runtime.planner import PlannedStep
 from lossbook.flows.runtime.runner import Job
 from lossbook.flows.runtime.terminal import visible
-from lossbook.store.errors import InputError, LossbookError
+from lossbook.store.errors import InputError, LossbookError, refuse_secrets
 from lossbook.store.folder import Store
 from lossbook.store.records import Record
 from lossbook.store.runs import Entry
@@ -77,6 +77,7 @@ class Request:
     deliver: Callable[[Outcome], Any] | None = None
 
     def __post_init__(self) -> None:
+        refuse_secrets(self.arguments)
         if self.options.get("dask") and self.options.get("workers"):
             raise InputError("--dask joins a cluster and --workers starts one. Give only one of them.")
 

@@ -11,8 +11,6 @@ from lossbook.store.errors import InputError
 from lossbook.store.folder import Store
 
 VARIABLE = "LOSSBOOK_REMOTE"
-# Others can load code (reference::, dask://), or log in to a host of the file's choosing with the user's own keys.
-IN_A_FILE = re.compile(r"(?:s3|gs|gcs|az|abfs)://[\w.-]+(?:/[^:@?#]*)?|(?:file://)?[^:]+")
 SECRET_VARIABLE = re.compile(r"SECRET|TOKEN|PASSWORD|KEY|CREDENTIAL|CONNECTION_STRING")
 
 
@@ -54,16 +52,6 @@ class RemoteUrl:
         value = os.environ.get(VARIABLE) or "none" if given is None else given
         return None if value == "none" else cls.of(value)
 
-    @classmethod
-    def in_file(cls, text: str, file: Path) -> Self | None:
-        """A project file may be a stranger's."""
-        if not IN_A_FILE.fullmatch(text):
-            raise InputError(
-                f"{file.name}: run.remote must be a folder, or a plain s3, gs or az URL with no login or query. "
-                f"Give any other with --remote or {VARIABLE}."
-            )
-        return cls.chosen(text if "://" in text or text == "none" else file.parent / Path(text).expanduser())
-
     def require_apart(self, store: Store) -> None:
         folder = Path(self.for_fsspec()[0].removeprefix("file://"))
         if self.protocol == "file" and folder.resolve().is_relative_to(store.root):
@@ -99,13 +87,6 @@ class RemoteUrl:
         for secret in sorted({*secrets, *map(unquote, secrets)} - {""}, key=len, reverse=True):
             text = re.sub(rf"(?<![^\W_]){re.escape(secret)}" if len(secret) < 4 else re.escape(secret), "***", text)
         return text
-
-
-def holds_credentials(text: str) -> bool:
-    """Whether it is a URL with a password, or with a secret in its query."""
-    return bool(
-        re.match(rf"[\w+.:-]+://(?:[^/]*:.*@|.*\?.*(?:{SECRET_VARIABLE.pattern}|SIG)\w*=)", text, re.IGNORECASE)
-    )
 
 
 def parse_remote(value: Any) -> RemoteUrl | str:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from lossbook.store.errors import InputError, suggestion
+from lossbook.store.errors import InputError, refuse_secrets, suggestion
 from lossbook.tasks.calibration.packers import PACKERS
 from lossbook.tasks.calibration.recipe import Part, Recipe
 from lossbook.tasks.sources.paths import absolute
@@ -70,6 +70,7 @@ def parse_recipe(text: str, label: str) -> Recipe:
         raise InputError(
             f"{label} is not valid TOML: {error}{quoted}. `lossbook calib gptq --print` shows a valid recipe."
         ) from None
+    refuse_secrets(table, label)
     listed = table.pop("part", None)
     settings = _checked(table, Recipe, label)
     if not listed or not isinstance(listed, list) or not all(isinstance(one, dict) for one in listed):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lossbook.cli.options import Json, flag, only, with_options
+from lossbook.cli.options import Json, with_options
 from lossbook.cli.outcomes import carry_out
 from lossbook.cli.output import print_table
 from lossbook.flows.runtime.options import CalibOptions, check_choice
@@ -25,7 +25,6 @@ def command(
     tokenizer: Annotated[
         str | None, typer.Option(metavar="MODEL", help="The model to be quantized: a Hub id, a folder or a .gguf file.")
     ] = None,
-    data: Annotated[list[str] | None, flag("data", CalibOptions)] = None,
     tools: Annotated[
         list[str] | None, typer.Option("--for", metavar="TOOL", help=f"Export for {', '.join(TOOLS)}. Repeatable.")
     ] = None,
@@ -51,7 +50,7 @@ def command(
         raise InputError("A set is made for one tokenizer. Name the model to be quantized with --tokenizer.")
     from lossbook.flows.jobs.calib import calib_request
 
-    out, options["data"] = options.pop("out"), only(data) if data else None
+    out = options.pop("out")
     out, exports = _files(out and Path(out), tools or [], Path(recipe).stem)
     carry_out(calib_request(recipe, tokenizer, out=out, exports=exports, **options), show_calibrations, json=json)
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lossbook.cli.options import Data, Json, Model, only, with_options
+from lossbook.cli.options import Json, Model, OneSource, with_options
 from lossbook.cli.outcomes import carry_out
 from lossbook.cli.output import number
 from lossbook.flows.runtime.options import FilterOptions
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 @with_options(FilterOptions, without="stride token_dtype")
 def command(
     model: Model,
-    data: Data,
+    data: OneSource,
     out: Annotated[Path, typer.Option(metavar="FILE", help="A .jsonl, .json, .parquet, .csv or .tsv file.")],
     reference: Annotated[
         str | None, typer.Option(metavar="MODEL", help="Rank by the ratio to this model's perplexity.")
@@ -39,7 +39,7 @@ def command(
     def results(outcome: "Outcome") -> list[dict[str, Any]]:
         return [one | {"file": str(out)} for one in selections_of(outcome)]
 
-    request = filter_request(model, only(data), out, reference, protocol=protocol, **options)
+    request = filter_request(model, data, out, reference, protocol=protocol, **options)
     carry_out(request, partial(show_selections, typed=out), json=json, results=results)
 
 

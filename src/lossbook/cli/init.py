@@ -2,17 +2,14 @@
 
 from importlib import resources
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from lossbook.cli.options import ProjectFile
+from lossbook.flows.trust import trust
 from lossbook.store.errors import InputError
-
-if TYPE_CHECKING:
-    pass
 
 
 def command(file: ProjectFile = Path("lossbook.toml")) -> None:
-    """Write a starter project file.
+    """Write a starter project file, and trust it.
 
     \b
     Example:
@@ -26,4 +23,5 @@ def command(file: ProjectFile = Path("lossbook.toml")) -> None:
         raise InputError(
             f"{file} exists already, and was left as it is. Give another name to see the starter."
         ) from None
+    trust(file.absolute())  # not its folder, which may hold the files of others
     print(f"Wrote {file}. Edit it, then see what it would do with `lossbook run --dry-run`.")

@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import importlib
-import itertools
 import logging
 import os
 import signal
@@ -14,13 +13,13 @@ from typing import Annotated, NoReturn
 import typer
 
 from lossbook.cli import server
+from lossbook.cli.options import Command
 from lossbook.cli.output import complain
-from lossbook.store.errors import InputError, LossbookError
-from lossbook.store.remote.url import holds_credentials
+from lossbook.store.errors import InputError, LossbookError, refuse_secrets
 
 # Each is the function `command` in the module of its name.
 COMMANDS = """demo eval compare calib tokenize decode trace filter check sql lineage quantize sweep register report
-    init run serve verify gc merge push pull forget""".split()  # noqa: SIM905
+    init trust run serve verify gc merge push pull forget""".split()  # noqa: SIM905
 
 
 def make_app(chosen: str | None = None) -> typer.Typer:
@@ -35,7 +34,7 @@ def make_app(chosen: str | None = None) -> typer.Typer:
     )
     for name in [chosen] if chosen in COMMANDS else COMMANDS:
         command = importlib.import_module(f"lossbook.cli.{name}").command
-        app.command(name, short_help=str(command.__doc__).split(".")[0] + ".")(command)
+        app.command(name, cls=Command, short_help=str(command.__doc__).split(".")[0] + ".")(command)
     app.add_typer(server.app, name="server")
     return app
 
@@ -88,7 +87,7 @@ def main() -> NoReturn:
 def run(arguments: list[str]) -> int:
     """Run one command, and return its exit status."""
     try:
-        _refuse_stray_credentials(arguments)
+        refuse_secrets({"the command": arguments[:1]})
         make_app(arguments[0] if arguments else None)(arguments, prog_name="lossbook")
     except SystemExit as end:
         status = end.code if isinstance(end.code, int) else 0
@@ -101,18 +100,6 @@ def run(arguments: list[str]) -> int:
         complain(str(error))
         return 2 if isinstance(error, InputError) else 1
     return 0
-
-
-def _refuse_stray_credentials(arguments: list[str]) -> None:
-    """As in `--upload URL`. Taken for a model or a source, the URL would be quoted in errors, and kept with the run."""
-    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--") else [word])]
-    for before, word in itertools.pairwise(["", *words]):
-        if not holds_credentials(word) or before in ("--remote", "--store"):
-            continue
-        # `--store` and `merge` refuse a URL without quoting it.
-        takes_one = words[0] in ("push", "pull", "merge") and (word == words[1] or words[1].startswith("-"))
-        if not takes_one or before == "--only":
-            raise InputError("A URL with credentials goes only right after --remote, push or pull.")
 
 
 def _terminate(number: int, _: object) -> NoReturn:

@@ -1,16 +1,36 @@
 """Flags: those that are made from the declared options, and the few that only the command line has."""
 
 import inspect
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_origin
 
 import typer
+from typer.core import TyperCommand
 
 from lossbook.flows.runtime.options import StoreOptions, declared
-from lossbook.store.errors import InputError
+from lossbook.store.errors import InputError, refuse_secrets
 
 F = TypeVar("F", bound=Callable[..., None])
+MAY_HOLD_SECRETS = ("remote", "url", "query")  # none is stored or shown as it was given
+ONE_ONLY = {"data": "Give a folder or a glob, or for calib a recipe with a part for each."}
+
+
+class Command(TyperCommand):
+    """Checks the words as they were typed, before Typer keeps the last of two values, or quotes a wrong one."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        values, extra, order = self.make_parser(ctx).parse_args(list(args))
+        given = {name: value for name, value in values.items() if name not in MAY_HOLD_SECRETS}
+        refuse_secrets(given | {"an argument": extra})
+        for option, count in Counter(order).items():
+            if count > 1 and not (option.multiple or getattr(option, "is_flag", False)):
+                raise InputError(
+                    f"{option.opts[0]} is given more than once, and `lossbook {self.name}` takes one. "
+                    + ONE_ONLY.get(str(option.name), "Give it once, or run the command once for each.")
+                )
+        return super().parse_args(ctx, args)
 
 
 def flag(name: str, group: type) -> Any:
@@ -18,12 +38,9 @@ def flag(name: str, group: type) -> Any:
     return typer.Option(f"--{option.flag or name.replace('_', '-')}", metavar=option.metavar, help=option.help)
 
 
-Data = Annotated[
-    list[str],
-    typer.Option(
-        "--data", metavar="SOURCE", help="A file, folder, glob, token file, hf:NAME[:CONFIG][:SPLIT] or wikitext2."
-    ),
-]
+_SOURCE = "A file, folder, glob, token file, hf:NAME[:CONFIG][:SPLIT] or wikitext2."
+Data = Annotated[list[str], typer.Option("--data", metavar="SOURCE", help=_SOURCE)]
+OneSource = Annotated[str, typer.Option("--data", metavar="SOURCE", help=_SOURCE)]
 Tokenizer = Annotated[str, typer.Option("--tokenizer", metavar="MODEL", help="A Hub id, a folder or a .gguf file.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 StoreFolder = Annotated[str | None, flag("store", StoreOptions)]
@@ -35,15 +52,6 @@ ProjectFile = Annotated[Path, typer.Argument(metavar="FILE", help="The project f
 def _flag_type(kind: Any) -> Any:
     """A mapping is a flag that is repeated."""
     return bool if kind is bool else (list[str] if get_origin(kind) is dict else kind) | None
-
-
-def only(data: list[str]) -> str:
-    if len(data) > 1:
-        raise InputError(
-            "--data is given more than once, and this command reads one source. "
-            "Give a folder or a glob, or for calib a recipe with a part for each."
-        )
-    return data[0]
 
 
 def with_options(group: type, without: str = "") -> Callable[[F], F]:

@@ -8,8 +8,8 @@ from lossbook.cli.options import Json, Model, with_options
 from lossbook.cli.outcomes import carry_out
 from lossbook.cli.output import size
 from lossbook.flows.runtime.options import RegisterOptions
+from lossbook.flows.runtime.quantizer_options import pairs
 from lossbook.flows.runtime.terminal import visible
-from lossbook.store.errors import InputError
 
 if TYPE_CHECKING:
     from lossbook.flows.runtime.request import Outcome
@@ -42,9 +42,7 @@ def command(
 
 
 def parse_tags(given: list[str] | None) -> dict[str, str]:
-    if bad := [text for text in given or () if "=" not in text.lstrip("=") or text.startswith("=")]:
-        raise InputError(f"--tag {bad[0]} has no key and value. Write it as KEY=VALUE.")
-    return dict(text.split("=", 1) for text in given or ())
+    return pairs("tag", given or [])
 
 
 def show_models(outcome: "Outcome", verb: str) -> None:

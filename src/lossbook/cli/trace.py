@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lossbook.cli.options import Data, Json, only, with_options
+from lossbook.cli.options import Json, OneSource, with_options
 from lossbook.cli.outcomes import carry_out
 from lossbook.cli.output import print_columns, print_table
 from lossbook.flows.runtime.options import TraceOptions
@@ -20,7 +20,7 @@ BAR_NATS = 16
 
 @with_options(TraceOptions, without="limit sums_only shard_tokens dask workers")
 def command(
-    data: Data,
+    data: OneSource,
     model: Annotated[
         str | None, typer.Argument(metavar="MODEL", help="Leave it out, and give --tokenizer, to see no losses.")
     ] = None,
@@ -36,7 +36,7 @@ def command(
     """
     from lossbook.flows.jobs.trace import trace_of, trace_request
 
-    request = trace_request(model, only(data), index=index, **options)
+    request = trace_request(model, data, index=index, **options)
     carry_out(request, lambda done: _show_trace(trace_of(done)), json=json, results=lambda done: [trace_of(done)])
 
 

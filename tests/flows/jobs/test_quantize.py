@@ -217,7 +217,7 @@ def test_gc_clears_the_work_folder_of_a_killed_run_and_leaves_a_live_one(quantiz
 
 def test_a_project_quantizes_only_with_the_flag_and_scores_outlive_the_weights(quantize, cli):
     write_project()
-    assert "--allow-commands" in cli("run", status=1).err and not Path("calls").exists()
+    assert "lossbook trust" in cli.refuses("run") and not Path("calls").exists()
     first = cli.json("run", "--allow-commands")
     (row,) = cli.sql("SELECT model, kl_mean, warnings FROM comparisons")
     assert row["model"] == "q" and 0 < row["kl_mean"] < 0.01 and "overlaps" in row["warnings"][0]

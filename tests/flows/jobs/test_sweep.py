@@ -151,7 +151,7 @@ def test_a_project_sweeps_on_dask_and_the_command_then_finds_it_cached(in_ci, sw
     table = f"""base = "alpha"\nwith = "command"\ncommand = {json.dumps(WORDS)}\nschemes = "fine"\nrecipes = "good.toml"
     data = "story"\nlength = 16\nlimit = 12\nmax_kl = 0"""
     Path("lossbook.toml").write_text(f'[datasets]\nstory = "story.txt"\n[[sweeps]]\n{table}')
-    assert "--allow-commands" in cli("run", status=1).err and not Path("calls").exists()
+    assert "lossbook trust" in cli.refuses("run") and not Path("calls").exists()
     ran = lossbook.run(allow_commands=True, workers=1)
     assert not ran.failures and [(one.dataset, one.within_limits) for one in ran.sweeps] == [("story", False)]
     again = sweep(recipes=["good.toml"])

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lossbook import InputError
-from lossbook.store.remote.url import RemoteUrl, holds_credentials
+from lossbook.store.remote.url import RemoteUrl
 
 FORMS = ["s3://me:{}@team/x", "ftp://me:{}@team/x", "s3://team/x?secret={}", "simplecache::s3://me:{}@team/x"]
 
@@ -40,24 +40,6 @@ def test_a_folder_is_never_taken_for_another():
         RemoteUrl.of("./a::b")
 
 
-@pytest.mark.parametrize("text", ["hf://datasets/a/b@main", "https://wandb.ai/a?run=1", "tcp://host:8786", "a/b@c:d"])
-def test_other_names_are_not_taken_for_credentials(text):
-    assert not holds_credentials(text)
-
-
 def test_a_librarys_message_loses_the_environments_secrets_too(monkeypatch):
     monkeypatch.setenv("AWS_SESSION_TOKEN", "sesame-token")
     assert RemoteUrl.of("s3://team").scrubbed("Invalid header b'sesame-token'") == "Invalid header b'***'"
-
-
-@pytest.mark.parametrize(
-    "text", ["reference::s3://a", "dask://a", "sftp://host/a", "s3://a?endpoint_url=b", "s3://k:s@a", "zip://::x.zip"]
-)
-def test_a_project_file_may_name_only_a_plain_remote(text):
-    with pytest.raises(InputError, match="plain s3"):
-        RemoteUrl.in_file(text, Path("/project/lossbook.toml"))
-
-
-def test_a_project_files_folder_is_relative_to_it():
-    assert str(RemoteUrl.in_file("cache", Path("/project/lossbook.toml"))) == "/project/cache"
-    assert str(RemoteUrl.in_file("s3://team/a/b", Path("lossbook.toml"))) == "s3://team/a/b"
