@@ -10,6 +10,7 @@ from lossbook.tasks.models.architectures import is_built_in
 from lossbook.tasks.models.gguf_header import GgufHeader, read_header
 from lossbook.tasks.models.own_code import code_files, needs_trust
 from lossbook.tasks.models.places import TEMPLATES, Place
+from lossbook.tasks.models.rebuilt_tokenizers import GENERIC_CLASSES, differs_from_class
 from lossbook.tasks.tokenization.gguf_tokenizer import corrections, doubt
 
 VOCABULARY = re.compile(
@@ -19,7 +20,6 @@ SETTINGS = re.compile(
     r"(tokenizer_config|special_tokens_map|added_tokens|emoji|normalizer)\.json|(merges|dict)\.txt|bpe\.codes"
     rf"|chat_template\.(jinja|json)|{TEMPLATES}/[^/]+\.jinja"
 )
-GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +30,7 @@ class TokenizerFiles(Outside):
     gguf_file: str | None = None
     trust_remote_code: bool = False
     unpadded: int | None = None  # the ids in use, where a GGUF file pads its vocabulary with [PADn]
+    files_digest: str | None = None  # where `digest` also says how they are read, which is nothing to another tool
     notes: tuple[str, ...] = ()
 
 
@@ -44,8 +45,10 @@ def find_tokenizer(place: Place, *, trust_remote_code: bool) -> TokenizerFiles |
             f"{place.name}: {cause}, so text is split as GPT-2 does, and some ids may differ from the original "
             "model's. Pass that model as --tokenizer.",
         )
+    differs = not header and differs_from_class(place, *map(place.settings, ("config.json", "tokenizer_config.json")))
     return TokenizerFiles(
-        digest=digest_of(content),
+        digest=digest_of(content | {"pipeline": "as saved"} if differs else content),
+        files_digest=digest_of(content) if differs else None,
         name=place.name,
         folder=place.folder,
         gguf_file=place.gguf_file,

@@ -24,8 +24,8 @@ from lossbook.tasks.tokenization.vocabulary import Vocabulary
 TESTED_WITH = ("x86_64", "0.3.5", "0.23")
 TESTED = {
     "d11c3edf20604e1a3a2b803cb42bf29b": "GPT-2",
-    "027a7b76c7b48aa563b553825b35c2ed": "GPT-NeoX",
-    "025796d14aabae853d2e0e98c93edde7": "SmolLM2",
+    "7e36c611ec97b0d437ff699a71830c73": "GPT-NeoX",
+    "cd1490d198b7e2cb62b3e49965128f37": "SmolLM2",
 }
 MIN_CHARACTERS = 100_000  # Smaller batches would seldom pay for loading it.
 SAMPLE_CHARACTERS = 1_000  # of each batch, which `tokenizers` encodes too

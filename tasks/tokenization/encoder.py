@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from lossbook.store.errors import InputError
 from lossbook.store.keys import digest_of
+from lossbook.tasks.tokenization.backends import copy_backend
 from lossbook.tasks.tokenization.bulk import BulkEncoder
 from lossbook.tasks.tokenization.decoder import decode_stream
 from lossbook.tasks.tokenization.encoded import Batch, Encoded, join
@@ -133,7 +134,7 @@ class Encoder:
                 # The setting belongs to the Rust object, so each value of it needs an object of its own.
                 backend = self._backend
                 if backend.encode_special_tokens != plain_specials:
-                    backend = copy.deepcopy(backend)
+                    backend = copy_backend(backend)
                     backend.encode_special_tokens = plain_specials
                 pieces = PieceEncoder(backend, self._vocabulary, self.splits)
                 splits = self.splits if self.cuttable else None
@@ -194,7 +195,8 @@ def _private_copy(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase
     if getattr(tokenizer, "backend_tokenizer", None) is None:
         return tokenizer
     try:
-        return copy.deepcopy(tokenizer)
+        backend = tokenizer.backend_tokenizer
+        return copy.deepcopy(tokenizer, {id(backend): copy_backend(backend)})
     except Exception:  # A stage written in Python cannot be copied, and the Rust library raises bare Exception.
         return tokenizer
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from lossbook.store.errors import InputError
 from lossbook.tasks.engines.transformers.gguf.architectures import ARCHITECTURES
+from lossbook.tasks.tokenization.backends import read_backend
 from lossbook.tasks.tokenization.gguf_tokenizer import correct
 
 if TYPE_CHECKING:
@@ -47,6 +48,8 @@ def load_tokenizer(
             tokenizer: PreTrainedTokenizerBase = kind.from_pretrained(
                 str(folder), local_files_only=True, trust_remote_code=trust_remote_code, **options
             )
+            if not gguf_file:
+                tokenizer = _as_its_file_says(tokenizer, folder)
     except MemoryError:
         raise
     except Exception as error:  # The Rust library raises bare Exception, and transformers nearly every other kind.
@@ -64,6 +67,32 @@ def load_tokenizer(
         tokenizer.load_notes = [MISTRAL_REGEX]
     if gguf_file:
         correct(tokenizer, entries, architecture)
+    return tokenizer
+
+
+def _as_its_file_says(tokenizer: Any, folder: Path) -> Any:
+    """The model was trained on the ids of tokenizer.json. transformers takes only the vocabulary from it, and builds
+    the rest from the class. The class still gives the special tokens, and code of the model's own has the last word.
+    """
+    from tokenizers import models
+    from transformers import TokenizersBackend
+    from transformers.tokenization_utils_base import get_fast_tokenizer_file
+
+    file = folder / get_fast_tokenizer_file(tokenizer.init_kwargs.get("fast_tokenizer_files", []))
+    if not file.is_file() or not type(tokenizer).__module__.startswith("transformers."):
+        return tokenizer
+    if not isinstance(tokenizer, TokenizersBackend):  # a class in Python, which reads other files
+        special = tokenizer.special_tokens_map
+        tokenizer = TokenizersBackend.from_pretrained(str(folder), local_files_only=True, **special)
+    backend = tokenizer.backend_tokenizer
+    if type(tokenizer) is TokenizersBackend and not isinstance(backend.model, models.Unigram):
+        return tokenizer
+    saved = read_backend(file.read_text(encoding="utf-8"))
+    saved.post_processor, saved.encode_special_tokens = backend.post_processor, backend.encode_special_tokens
+    if getattr(backend, "fix_mistral_regex", False):  # tokenizer_config.json asked for another pattern
+        saved.pre_tokenizer = backend.pre_tokenizer
+    saved.add_tokens([token for _, token in sorted(backend.get_added_tokens_decoder().items())])
+    tokenizer._tokenizer = saved
     return tokenizer
 
 

@@ -12,11 +12,12 @@ from tokenizers import AddedToken, Tokenizer
 from lossbook.store.keys import digest_of
 from lossbook.store.memo import recall, remember
 from lossbook.store.steps import library_version
+from lossbook.tasks.tokenization.backends import read_backend
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-VERSION = 1  # Raise it when the fields change, or what `load_tokenizer` makes of the same files.
+VERSION = 2  # Raise it when the fields change, or what `load_tokenizer` makes of the same files.
 PROBE = " It's a test  of 12345 cuts, in the\n\n\tcafe\u0301 of 東京，and so on. Да x = f(y) ;\r\nThe END of it \n"
 # A class that has its own version of one of these may do more than its Rust side does.
 _METHODS = (
@@ -38,7 +39,7 @@ class Snapshot:
 
     @cached_property
     def backend_tokenizer(self) -> Tokenizer:
-        backend = Tokenizer.from_str(self.backend_json)
+        backend = read_backend(self.backend_json)
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = self.split_special_tokens

@@ -10,7 +10,7 @@ Stage = dict[str, Any]
 
 def stages_of(component: Any) -> list[Stage]:
     """The steps of a normalizer, pre-tokenizer or decoder, in order."""
-    return [] if component is None else _flatten(json.loads(component.__getstate__()))
+    return [] if component is None else flatten(json.loads(component.__getstate__()))
 
 
 def normalizer_of(stage: Stage) -> Any:
@@ -19,8 +19,8 @@ def normalizer_of(stage: Stage) -> Any:
     return Tokenizer.from_str(json.dumps({"normalizer": stage, "model": model})).normalizer
 
 
-def _flatten(stage: Stage) -> list[Stage]:
+def flatten(stage: Stage) -> list[Stage]:
     if stage["type"] != "Sequence":
         return [stage]
     children = next(value for value in stage.values() if isinstance(value, list))
-    return [step for child in children for step in _flatten(child)]
+    return [step for child in children for step in flatten(child)]

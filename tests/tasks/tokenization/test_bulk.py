@@ -6,14 +6,15 @@ import json
 import platform
 import random
 import unicodedata
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoTokenizer
 
+from lossbook.tasks.models import loaded
+from lossbook.tasks.models.locate import locate_tokenizer
 from lossbook.tasks.tokenization import bulk
-from lossbook.tasks.tokenization.encoder import Encoder
 
 from tokenizer_zoo import FRAGMENTS, encoder_of
 
@@ -25,7 +26,7 @@ PROSE = "It's the 2nd café  of 東京, they're told.\n\n\tx = f(y) <|endoftext|
 
 @functools.cache
 def encoder_for(name):
-    return Encoder(AutoTokenizer.from_pretrained(name))
+    return loaded.encoder(locate_tokenizer(name, base=Path()))
 
 
 def fast_of(encoder):

@@ -9,6 +9,8 @@ from tokenizers import pre_tokenizers
 from transformers import AutoTokenizer, ByT5Tokenizer
 
 from lossbook.store.errors import InputError
+from lossbook.tasks.models import loaded
+from lossbook.tasks.models.locate import locate_tokenizer
 from lossbook.tasks.tokenization.encoder import Encoder
 from lossbook.tasks.tokenization.load import load_tokenizer
 
@@ -152,6 +154,7 @@ def test_real_tokenizers_are_cuttable_and_exact(name, reference_data):
 @pytest.mark.hub
 def test_wikitext_gives_the_reference_ids(reference_data):
     case = next(c for c in json.loads((reference_data / "expected.json").read_text()) if c["topic"] == "tokens")
-    encoder = Encoder(AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    words = case["command"].split()
+    encoder = loaded.encoder(locate_tokenizer(words[words.index("--tokenizer") + 1], base=reference_data))
     ids = encoder.encode_stream((reference_data / "wikitext-2" / "wiki.test.raw").read_text()).ids
     assert hashlib.sha256(ids.astype("<u2").tobytes()).hexdigest() == case["file"]["sha256"]
