@@ -2,6 +2,7 @@
 
 from lossbook.flows.runtime.runner import Runner
 from lossbook.flows.stages.windows import EvalData, Windows
+from lossbook.store.errors import InputError
 from lossbook.tasks.models.locate import ModelFiles
 from lossbook.tasks.steps.tokenizer_check import check_tokenizer
 
@@ -15,6 +16,12 @@ def tokenizer_warnings(runner: Runner, model: ModelFiles, data: EvalData, window
     facts, found, name = record.facts, [], data.tokenizer.name
     if facts.get("failed"):
         return [f"{model.name}: llama.cpp's tokenizer fails on the start of the data, so the ids were not checked."]
+    if facts["differing"] and data.options["protocol"] == "llamacpp" and not data.options.get("tokenizer"):
+        raise InputError(
+            f"{model.name}: llama.cpp's tokenizer differs from that of {name} in {facts['differing']:,} of the data's "
+            f"first {facts['tokens']:,} tokens, so the score would not be llama-perplexity's. Use another protocol, "
+            "or name the tokenizer that you want with --tokenizer."
+        )
     if facts["differing"]:
         found.append(
             f"{model.name}: llama.cpp's tokenizer differs in {facts['differing']:,} of the data's first "

@@ -116,6 +116,8 @@ class EvalData:
             raise InputError(f"The protocol rows is for rows of token ids, and {source.name} has text. Use documents.")
         if name == "llamacpp" and length < 3:
             raise InputError("llamacpp scores the second half of a window, which needs a --length of at least 3.")
+        if name == "llamacpp" and not ids:
+            tokenizer.require_llama_cpps_ids(bos=bool(options.get("bos")))
         resolved = pick({**options, "protocol": name, "length": length, "stride": stride}, ScoreOptions)
         reading = Reading(**pick(options, ReadOptions))
         return cls(source=source, tokenizer=tokenizer, options=resolved, reading=reading, ids=ids)

@@ -86,7 +86,9 @@ class Models:
 models = ContextVar("models", default=Models())  # noqa: B039 (the default is a Dask worker's, which has no session)
 
 
-def encoder(tokenizer: TokenizerFiles) -> Encoder:
+def encoder(tokenizer: TokenizerFiles, *, vocabulary_only: bool = False) -> Encoder:
+    if not vocabulary_only:
+        tokenizer.require_split()
     if not (found := _encoders.get(tokenizer.digest)):
         with _loading:
             if not (found := _encoders.get(tokenizer.digest)):

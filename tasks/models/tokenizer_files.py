@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lossbook.store.artifacts import Outside
+from lossbook.store.errors import InputError
 from lossbook.store.keys import digest_of
 from lossbook.tasks.models.architectures import is_built_in
 from lossbook.tasks.models.gguf_header import GgufHeader, read_header
 from lossbook.tasks.models.own_code import code_files, needs_trust
 from lossbook.tasks.models.places import TEMPLATES, Place
 from lossbook.tasks.models.rebuilt_tokenizers import GENERIC_CLASSES, differs_from_class
-from lossbook.tasks.tokenization.gguf_tokenizer import corrections, doubt
+from lossbook.tasks.tokenization.gguf_tokenizer import corrections, unknown_split, unlike_llama_cpp
 
 VOCABULARY = re.compile(
     r"tokenizer(\.[\d.]+)?\.json|tekken\.json|[\w-]*vocab[\w-]*\.(json|txt|bpe)|[^/]+\.(model(\.v\w+)?|tiktoken|spm)"
@@ -31,20 +32,33 @@ class TokenizerFiles(Outside):
     trust_remote_code: bool = False
     unpadded: int | None = None  # the ids in use, where a GGUF file pads its vocabulary with [PADn]
     files_digest: str | None = None  # where `digest` also says how they are read, which is nothing to another tool
+    unknown_split: str | None = None  # why a GGUF file gives a vocabulary, but cannot tokenize
+    unlike_llama_cpp: str | None = None
     notes: tuple[str, ...] = ()
+
+    def require_split(self) -> None:
+        if self.unknown_split:
+            raise InputError(
+                f"{self.name} cannot tokenize text, because {self.unknown_split}. "
+                "Pass the model that it was made from as --tokenizer."
+            )
+
+    def require_llama_cpps_ids(self, *, bos: bool) -> None:
+        if self.unlike_llama_cpp == "split":
+            raise InputError(
+                f"{self.name} names no pre-tokenizer, so llama.cpp splits text otherwise than its model does. Convert "
+                "it again, or set tokenizer.ggml.pre in it ('default' is what llama.cpp assumes)."
+            )
+        if self.unlike_llama_cpp == "bos" and not bos:
+            raise InputError(f"llama.cpp starts a text of {self.name} with BOS, and its tokenizer does not. Add --bos.")
 
 
 def find_tokenizer(place: Place, *, trust_remote_code: bool) -> TokenizerFiles | None:
-    file, notes = place.gguf_file, place.notes
+    file = place.gguf_file
     header = read_header(place.path(file), place.digest(file), place.name) if file else None
     content = _in_gguf(place, header) if header else _in_folder(place, trust_remote_code)
     if content is None:
         return None
-    if header and (cause := doubt(header.tokenizer_settings, header.vocabulary_size)):
-        notes += (
-            f"{place.name}: {cause}, so text is split as GPT-2 does, and some ids may differ from the original "
-            "model's. Pass that model as --tokenizer.",
-        )
     differs = not header and differs_from_class(place, *map(place.settings, ("config.json", "tokenizer_config.json")))
     return TokenizerFiles(
         digest=digest_of(content | {"pipeline": "as saved"} if differs else content),
@@ -54,7 +68,9 @@ def find_tokenizer(place: Place, *, trust_remote_code: bool) -> TokenizerFiles |
         gguf_file=place.gguf_file,
         trust_remote_code=trust_remote_code and not place.gguf_file,
         unpadded=header.unpadded if header else None,
-        notes=notes,
+        unknown_split=unknown_split(header.tokenizer_settings, header.vocabulary_size) if header else None,
+        unlike_llama_cpp=unlike_llama_cpp(header.tokenizer_settings) if header else None,
+        notes=place.notes,
     )
 
 
@@ -98,6 +114,7 @@ def _in_gguf(place: Place, header: GgufHeader) -> dict[str, object] | None:
         place, repo=None, files=frozenset(path.name for path in place.folder.glob("tokenizer_config.json"))
     )
     corrected = corrections(header.tokenizer_settings, header.architecture)
+    corrected += ["refused"] if unknown_split(header.tokenizer_settings, header.vocabulary_size) else []
     return {
         "gguf": header.tokenizer_digest,
         "class": str(beside.settings("tokenizer_config.json").get("tokenizer_class")),

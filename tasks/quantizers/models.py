@@ -35,7 +35,7 @@ def files_beside(base: ModelFiles, start: Path) -> Outside:
         if not base.gguf_file:
             with open_place(base.location, start) as place:
                 digests = {file: place.digest(file) for file in place.files if BESIDE.fullmatch(file)}
-    digest = digest_of([base.tokenizer and base.tokenizer.digest, digests])
+    digest = digest_of([base.tokenizer and (base.tokenizer.files_digest or base.tokenizer.digest), digests])
     return Outside(kind="model_settings", digest=digest, hashed=tuple(hashed))
 
 
@@ -106,6 +106,8 @@ def model_of(store: Store, record: Record, base: ModelFiles, name: str, origin: 
         return values | ours | {"notes": tuple(name + note for note in facts["notes"])}
 
     tokenizer = record.facts["tokenizer"] and TokenizerFiles(**restored(TokenizerFiles, record.facts["tokenizer"]))
+    if tokenizer and base.tokenizer and tokenizer.digest == base.tokenizer.files_digest:  # the same files, read alike
+        tokenizer = replace(tokenizer, digest=base.tokenizer.digest, files_digest=tokenizer.digest)
     return ModelFiles(**restored(ModelFiles, record.facts["model"]), tokenizer=tokenizer, location=location)
 
 

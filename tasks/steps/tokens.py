@@ -31,7 +31,7 @@ def vocabulary(store: Store, *, tokenizer: TokenizerFiles) -> Output:
 
     from lossbook.tasks.formats.tables import put_table
 
-    encoder = loaded.encoder(tokenizer)
+    encoder = loaded.encoder(tokenizer, vocabulary_only=True)
     added = encoder.added_ids
     schema = pa.schema([("token", pa.string()), ("added", pa.bool_())])
     columns = {"token": encoder.token_texts(), "added": [index in added for index in range(encoder.size)]}

@@ -7,6 +7,7 @@ import pytest
 
 from lossbook.tasks.engines.llama_cpp.process import ask_once
 from lossbook.tasks.tokenization.encoder import Encoder
+from lossbook.tasks.tokenization.gguf_tokenizer import KNOWN
 from lossbook.tasks.tokenization.load import load_tokenizer
 
 import tiny
@@ -32,19 +33,23 @@ def test_sentencepiece_puts_a_space_before_every_text_and_after_a_special_token(
     assert "".join(encoder.decode([found[1].ids])) == " a"
 
 
-def test_llama_2s_vocabulary_gives_llama_cpps_ids_for_its_test_strings(tools):
-    path = tools / "llama.cpp" / "models" / "ggml-vocab-llama-spm.gguf"
+@pytest.mark.parametrize("name", ["llama-spm", "phi-3", "falcon", "deepseek-coder", "mpt", "starcoder"])
+def test_a_real_vocabulary_gives_llama_cpps_ids_for_its_test_strings(tools, name):
+    path = tools / "llama.cpp" / "models" / f"ggml-vocab-{name}.gguf"
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     expected = [list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()]
     encoder = Encoder(load_tokenizer(path.parent, name="llama", gguf_file=path.name))
     assert [one.ids.tolist() for one in encoder.encode_documents(texts)] == expected and len(texts) > 40
 
 
-@pytest.mark.parametrize("pre", ["deepseek-v3", "glm4", "hunyuan"])
+@pytest.mark.parametrize("pre", KNOWN)
 def test_text_is_split_as_llama_cpp_splits_it(compiled, tmp_path, pre):
     from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-    text = tiny.prose(300) + " It'S 12345,678 x.y(z) $a+=1;\r\n\n  \tひらがなカタカナ東京abc e\u0301 [_] \\n  " * 20
+    text = (
+        tiny.prose(300)
+        + " It'S 12345,678 x.y(z) $a+=1;\r\n\n  \tひらがなカタカナ東京abc e\u0301 [_] \\n `a`|~ Да \n 7  " * 20
+    )
     unsplit, alphabet = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel.alphabet()
     unsplit.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     # Its merges reach across every kind of boundary, so a wrong split shows.

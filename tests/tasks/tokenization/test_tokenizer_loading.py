@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
 from lossbook.store.errors import InputError
+from lossbook.tasks.models import loaded
 from lossbook.tasks.models.locate import locate_tokenizer
 from lossbook.tasks.tokenization import gguf_tokenizer, load
 
@@ -34,15 +35,17 @@ def test_a_lone_tekken_file_loads_with_bos_or_names_its_package(tmp_path):
             load.load_tokenizer(tmp_path, name="tiny")
 
 
-def test_a_ggufs_pre_tokenizer_is_applied_or_noted(tmp_path, saved_models):
+def test_a_ggufs_pre_tokenizer_is_applied_or_refused(tmp_path, saved_models):
     model, tokenizer = (kind.from_pretrained(saved_models / "alpha") for kind in (AutoModelForCausalLM, AutoTokenizer))
-    tokens, notes = {}, {}
+    files = {}
     for pre in ("gpt-2", "smollm", "unheard-of"):
         path = write_gguf(tmp_path / f"{pre}.gguf", model, tokenizer=tokenizer, pre=pre)
-        tokens[pre] = load.load_tokenizer(tmp_path, name=pre, gguf_file=path.name).tokenize("a 42")
-        notes[pre] = locate_tokenizer(path.name, base=tmp_path).notes
-    assert (tokens["gpt-2"], tokens["smollm"]) == (["a", "Ġ42"], ["a", "Ġ", "4", "2"])
-    assert notes["gpt-2"] == notes["smollm"] == () and "'unheard-of'" in notes["unheard-of"][0]
+        files[pre] = locate_tokenizer(path.name, base=tmp_path)
+    tokens = [loaded.encoder(files[pre]).tokenizer.tokenize("a 42") for pre in ("gpt-2", "smollm")]
+    assert tokens == [["a", "Ġ42"], ["a", "Ġ", "4", "2"]]
+    with pytest.raises(InputError, match=r"'unheard-of'.*--tokenizer"):
+        loaded.encoder(files["unheard-of"])
+    assert loaded.encoder(files["unheard-of"], vocabulary_only=True).size == len(tokenizer)
     assert set(gguf_tokenizer.IN_TRANSFORMERS) <= set(GGUF_PRE_TOKENIZER_SPLITS)
 
 
@@ -78,5 +81,13 @@ def test_a_gguf_says_whether_a_space_goes_before_the_text(tmp_path, spaced, ids)
     assert vocabulary_file(tmp_path / "a.gguf", "llama", ["▁", "a", "▁a"], **entries)("a a").input_ids == ids
 
 
-def test_a_large_vocabulary_that_names_no_pre_tokenizer_is_doubted():
-    assert gguf_tokenizer.doubt({"model": "gpt2"}, 128_256) and not gguf_tokenizer.doubt({"model": "gpt2"}, 50_257)
+def test_a_large_vocabulary_that_names_no_pre_tokenizer_has_no_known_split():
+    assert gguf_tokenizer.unknown_split({"model": "gpt2"}, 128_256)
+    assert not gguf_tokenizer.unknown_split({"model": "gpt2"}, 50_257)
+
+
+@pytest.mark.parametrize(("kind", "remedy"), [("gpt2", r"tokenizer\.ggml\.pre"), ("gemma4", "--bos")])
+def test_ids_that_are_the_originals_and_not_llama_cpps_are_refused_for_its_protocol(tmp_path, kind, remedy):
+    vocabulary_file(tmp_path / "a.gguf", kind, ["a", "b", "c", "ab", "abc"], merges=["a b"])
+    with pytest.raises(InputError, match=remedy):
+        locate_tokenizer("a.gguf", base=tmp_path).require_llama_cpps_ids(bos=False)
