@@ -11,6 +11,7 @@ from blake3 import blake3
 from lossbook.store.errors import InputError
 from lossbook.store.memo import remembered
 from lossbook.tasks.models.places import IncompleteCheckpointError, Place, gguf_parts
+from lossbook.tasks.tokenization.gguf_tokenizer import literal_tokens
 
 PADDING_TOKEN = re.compile(r"\[PAD\d+\]")
 
@@ -33,7 +34,7 @@ class GgufHeader:
 
 
 def read_header(path: Path, digest: str, name: str) -> GgufHeader:
-    return GgufHeader(**remembered(["gguf header", 4, digest], lambda: asdict(_read(path, name))))
+    return GgufHeader(**remembered(["gguf header", 5, digest], lambda: asdict(_read(path, name))))
 
 
 def read_parts(place: Place, file: str) -> tuple[GgufHeader, list[str], int]:
@@ -73,7 +74,9 @@ def _read(path: Path, name: str) -> GgufHeader:
     try:
         reader = Reader(path)
         values, tokenizer_settings = reader.settings(), reader.tokenizer_settings()
-        vocabulary_size, unpadded = _vocabulary_sizes(reader.fields.get("tokenizer.ggml.tokens"))
+        tokens, types = (reader.fields.get(f"tokenizer.ggml.{key}") for key in ("tokens", "token_type"))
+        texts = [tokens.parts[index].tobytes().decode(errors="replace") for index in tokens.data] if tokens else []
+        tokenizer_settings["has_literal_tokens"] = bool(types and literal_tokens(texts, types.contents()))
     except CutShortError as error:
         raise IncompleteCheckpointError.of(name, str(error)) from None
     except (ValueError, LookupError, TypeError, ArithmeticError, RecursionError) as error:
@@ -102,13 +105,12 @@ def _read(path: Path, name: str) -> GgufHeader:
         settings=values,
         tensors=[tensor.name for tensor in reader.tensors],
         tokenizer_settings=tokenizer_settings,
-        vocabulary_size=vocabulary_size,
-        unpadded=unpadded,
+        vocabulary_size=len(texts),
+        unpadded=_unpadded(texts),
         tokenizer_digest=blake3(b"".join(entries)).hexdigest() if "tokenizer.ggml.tokens" in tokenizer else None,
     )
 
 
-def _vocabulary_sizes(tokens: Any) -> tuple[int, int | None]:
-    texts = [tokens.parts[index].tobytes().decode(errors="replace") for index in tokens.data] if tokens else []
+def _unpadded(texts: list[str]) -> int | None:
     used = [index for index, text in enumerate(texts) if not PADDING_TOKEN.fullmatch(text)]
-    return len(texts), used[-1] + 1 if 0 < len(used) < len(texts) else None
+    return used[-1] + 1 if 0 < len(used) < len(texts) else None

@@ -3,10 +3,12 @@
 The functions take the file's `tokenizer.ggml.*` entries, by the last part of their keys.
 """
 
-from collections.abc import Mapping
+import json
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-# Names in `pre`, which says how a byte-level vocabulary splits text. For one that it lacks transformers splits as GPT-2.
+# Names in `pre`, which says how a byte-level vocabulary splits text. By default transformers splits as GPT-2.
 # fmt: off
 LIKE_GPT2 = (
     "gpt-2", "phi-2", "mpt", "olmo", "jais", "trillion", "granite-docling", "exaone4", "mellum", "gigachat", "a.x-4.0",
@@ -42,6 +44,14 @@ KNOWN = (*LIKE_GPT2, *IN_TRANSFORMERS, *DIGITS_FIRST, *SPLIT_AS, *SPLITS)
 BOS_BY_DEFAULT = (*LLAMA3, "tekken", "pixtral")
 WHOLE_WORDS = (*BOS_BY_DEFAULT, "glm4", "glm5")  # a word that is a token is taken whole
 GPT2_SIZED = 1 << 16  # Larger vocabularies came with splits of their own.
+CONTROL, USER_DEFINED = 3, 4  # types of token
+_NO_BYTE = re.compile("[^!-~\xa1-\xac\xae-\u0143]")  # not among the characters that stand for bytes
+
+
+def literal_tokens(tokens: Sequence[str], types: Sequence[int]) -> list[int]:
+    """Added tokens such as a run of spaces, which transformers respells in a byte-level vocabulary, and so loses."""
+    typed = enumerate(zip(tokens, types, strict=False))
+    return [id_ for id_, (token, kind) in typed if kind in (CONTROL, USER_DEFINED) and _NO_BYTE.search(token)]
 
 
 def corrections(entries: Mapping[str, Any], architecture: str) -> list[str]:
@@ -56,6 +66,7 @@ def corrections(entries: Mapping[str, Any], architecture: str) -> list[str]:
         "no space first": pieces and not spaced and not architecture.startswith("gemma"),
         # transformers leaves the first space out if the text has one, and after a special token. Not so for Phi-3.
         "space first": pieces and spaced and architecture != "phi3",
+        "literal tokens": entries.get("model") == "gpt2" and entries.get("has_literal_tokens"),
         "exact scores": entries.get("model") == "t5",
     }
     return [name for name, applies in needed.items() if applies]
@@ -81,7 +92,11 @@ def correct(tokenizer: Any, entries: Mapping[str, Any], architecture: str) -> No
     from tokenizers import Regex, decoders, normalizers, pre_tokenizers
     from transformers.integrations.gguf.gguf_tokenizer_mapping import set_split_regex
 
-    backend, needed = tokenizer.backend_tokenizer, corrections(entries, architecture)
+    literal = literal_tokens(entries["tokens"], entries.get("token_type", ()))
+    needed = corrections({**entries, "has_literal_tokens": bool(literal)}, architecture)
+    if "literal tokens" in needed:
+        _restore(tokenizer, entries, literal)
+    backend = tokenizer.backend_tokenizer
     if "digits" in needed:  # This also changes how the spaces before a digit are grouped.
         digits = pre_tokenizers.Digits(individual_digits=True)
         backend.pre_tokenizer = pre_tokenizers.Sequence([digits, pre_tokenizers.ByteLevel(add_prefix_space=False)])
@@ -102,3 +117,18 @@ def correct(tokenizer: Any, entries: Mapping[str, Any], architecture: str) -> No
         backend.normalizer = None
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never", split=False)
         backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+
+
+def _restore(tokenizer: Any, entries: Mapping[str, Any], literal: list[int]) -> None:
+    from tokenizers import AddedToken, Tokenizer
+
+    saved, tokens, types = json.loads(tokenizer.backend_tokenizer.to_str()), entries["tokens"], entries["token_type"]
+    # A respelled token may have displaced the ordinary one of that spelling.
+    as_given = {id_ for id_, token in enumerate(tokens) if not _NO_BYTE.search(token)} | set(literal)
+    respelled = {token: id_ for token, id_ in saved["model"]["vocab"].items() if id_ not in as_given}
+    saved["model"]["vocab"] = respelled | {tokens[id_]: id_ for id_ in sorted(as_given)}
+    added = [token for _, token in sorted(tokenizer.added_tokens_decoder.items())]
+    added += [AddedToken(tokens[id_], normalized=False, special=types[id_] == CONTROL) for id_ in literal]
+    tokenizer._tokenizer = Tokenizer.from_str(json.dumps(saved | {"added_tokens": []}))
+    tokenizer.backend_tokenizer.add_tokens(added)
+    tokenizer.update_post_processor()

@@ -104,7 +104,7 @@ def _gguf_entries(path: Path) -> tuple[dict[str, Any], str, str]:
     """
     from transformers.integrations.gguf.reader import read_gguf_metadata
 
-    values, _ = read_gguf_metadata(str(path))
+    values, _ = read_gguf_metadata(str(path), ("tokenizer.ggml.tokens",))
     architecture = values["general.architecture"]
     if path.with_name("tokenizer_config.json").exists() and architecture in ARCHITECTURES and "split.no" not in values:
         class_name = "AutoTokenizer"

@@ -42,6 +42,13 @@ def test_a_real_vocabulary_gives_llama_cpps_ids_for_its_test_strings(tools, name
     assert [one.ids.tolist() for one in encoder.encode_documents(texts)] == expected and len(texts) > 40
 
 
+def test_added_tokens_outside_the_byte_alphabet_keep_their_ids(tmp_path):
+    entries = {"tokens": ["a", "Ġ", "ĠĠ", "  ", "<▁>"], "token_type": [1, 1, 1, 4, 3], "merges": ["Ġ Ġ"]}
+    entries |= {"model": "gpt2", "pre": "olmo", "bos_token_id": 4, "add_bos_token": True}
+    encoder = vocabulary_file(tmp_path / "a.gguf", "llama", **entries)
+    assert encoder.encode_documents(["a   a<▁>"])[0].ids.tolist() == [0, 3, 1, 0, 4] and encoder.prefix == (4,)
+
+
 @pytest.mark.parametrize("pre", KNOWN)
 def test_text_is_split_as_llama_cpp_splits_it(compiled, tmp_path, pre):
     from tokenizers import Tokenizer, models, pre_tokenizers, trainers

@@ -45,7 +45,7 @@ def test_a_ggufs_pre_tokenizer_is_applied_or_refused(tmp_path, saved_models):
     assert tokens == [["a", "Ġ42"], ["a", "Ġ", "4", "2"]]
     with pytest.raises(InputError, match=r"'unheard-of'.*--tokenizer"):
         loaded.encoder(files["unheard-of"])
-    assert loaded.encoder(files["unheard-of"], vocabulary_only=True).size == len(tokenizer)
+    assert loaded.encoder(files["unheard-of"], vocabulary_only=True).token_texts()[:2] == ["<s>", "</s>"]
     assert set(gguf_tokenizer.IN_TRANSFORMERS) <= set(GGUF_PRE_TOKENIZER_SPLITS)
 
 
