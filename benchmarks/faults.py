@@ -36,8 +36,8 @@ WEIGHTS = {"kill": 40, "flip": 25, "delete": 15, "gc": 20}
 LAST_STEPS = {"eval": "summarize", "compare": "summarize_comparison"}
 FIGURES = ("tokens", "nll_sum", "perplexity", "ratio", "kl_mean")
 WARM = """transformers.models.auto.modeling_auto transformers.models.auto.tokenization_auto
-    transformers.models.llama.modeling_llama lossbook.cli.main lossbook.flows.orchestration.flow
-    lossbook.flows.runtime.flow_runner lossbook.flows.jobs.compare lossbook.flows.jobs.upkeep
+    transformers.models.llama.modeling_llama lossbook.cli.main lossbook.flows.backends.flow
+    lossbook.flows.flow_runner lossbook.flows.pipelines.compare lossbook.flows.pipelines.upkeep
     lossbook.tasks.engines.transformers.engine lossbook.tasks.engines.transformers.load
     lossbook.tasks.tokenization.encoder lossbook.tasks.scoring.score_files prefect.flow_engine prefect.task_engine"""
 
@@ -199,7 +199,7 @@ class Trial:
         return True
 
     def gc(self, _: int) -> bool:
-        from lossbook.flows.jobs import upkeep
+        from lossbook.flows.pipelines import upkeep
         from lossbook.store.folder import Store
 
         done = upkeep.collect(Store.find(STORE), older_than="0", max_size=None, per_token=True, dry_run=False)

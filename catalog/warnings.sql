@@ -7,7 +7,7 @@ SELECT entry_id, kind, is_current, run_at, unnest(from_json(body, '{
 }'))
 FROM internal.entries WHERE kind IN ('score', 'comparison', 'overlap');
 
--- The threshold and the words are those of flows/stages/overlap.py, which has said it if it made the check in that run.
+-- The threshold and the words are those of flows/pipelines/overlap.py, which has said it if it made the check in that run.
 INSERT INTO derived
 WITH checks AS (
     SELECT body ->> 'calibration' AS calibration, body ->> 'calibration_digest' AS calibration_digest,

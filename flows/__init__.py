@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lossbook.flows.orchestration.server import local_server
+    from lossbook.flows.backends.server import local_server
     from lossbook.flows.public import calib_flow, compare_flow, eval_flow, project_flow, tokenize_flow
 
 __all__ = ["calib_flow", "compare_flow", "eval_flow", "local_server", "project_flow", "tokenize_flow"]
@@ -16,6 +16,6 @@ __all__ = ["calib_flow", "compare_flow", "eval_flow", "local_server", "project_f
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'lossbook.flows' has no attribute {name!r}")
-    module = "orchestration.server" if name == "local_server" else "public"
-    with importlib.import_module("lossbook.flows.orchestration.environment").no_telemetry():
+    module = "backends.server" if name == "local_server" else "public"
+    with importlib.import_module("lossbook.flows.backends.environment").no_telemetry():
         return getattr(importlib.import_module(f"lossbook.flows.{module}"), name)

@@ -10,17 +10,17 @@ from typing import Any, ParamSpec
 from prefect import Flow, get_run_logger
 from prefect.states import Failed
 
-from lossbook.flows.jobs.calib import calib_request
-from lossbook.flows.jobs.compare import compare_request
-from lossbook.flows.jobs.eval import eval_request
-from lossbook.flows.jobs.tokenize import tokenize_request
-from lossbook.flows.orchestration.flow import abridged, post_tables
+from lossbook.flows.backends.flow import abridged, post_tables
+from lossbook.flows.options.groups import listed
+from lossbook.flows.pipelines.calib import calib_request
+from lossbook.flows.pipelines.compare import compare_request
+from lossbook.flows.pipelines.eval import eval_request
+from lossbook.flows.pipelines.tokenize import tokenize_request
 from lossbook.flows.project.file import FILE_NAME
 from lossbook.flows.project.jobs import project_path, project_request
 from lossbook.flows.project.schedules import is_scheduled, turn
-from lossbook.flows.runtime.options import listed
-from lossbook.flows.runtime.request import Request
-from lossbook.flows.runtime.session import execute
+from lossbook.flows.request import Request
+from lossbook.flows.session import execute
 from lossbook.store.credentials import HIDDEN, holds_secret
 from lossbook.store.errors import InputError, LossbookError
 from lossbook.store.remote.url import parse_remote

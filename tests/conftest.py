@@ -29,7 +29,7 @@ def home(tmp_path_factory):
     os.environ |= {"LOSSBOOK_HOME": str(folder), "PREFECT_HOME": str(folder / "prefect"), "DO_NOT_TRACK": "1"}
     yield folder
     if any(folder.glob("server-*")):
-        from lossbook.flows.orchestration import server
+        from lossbook.flows.backends import server
 
         server.stop(force=True)
 
@@ -145,7 +145,7 @@ def without_prefect(request, monkeypatch):
     """Steps are computed as ever, but not as tasks of a flow, which costs a second."""
     if "as_flow" in request.fixturenames:
         return
-    from lossbook.flows.orchestration import flow, server, tasks
+    from lossbook.flows.backends import flow, server, tasks
 
     for name in ("lease", "connected"):
         monkeypatch.setattr(server, name, lambda *_, **__: contextlib.nullcontext())

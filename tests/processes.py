@@ -31,7 +31,7 @@ def started(command, **options):
 
 def ask_prefect(route, **body):
     """POST to the local server's API."""
-    from lossbook.flows.orchestration import server
+    from lossbook.flows.backends import server
 
     with server.gate():
         url = server.running().url

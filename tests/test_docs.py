@@ -15,7 +15,7 @@ import pytest
 import lossbook
 import lossbook.flows
 from lossbook.cli.main import COMMANDS
-from lossbook.flows.runtime.options import TraceOptions, declared
+from lossbook.flows.options.groups import TraceOptions, declared
 
 import tiny
 from hub_standin import HubStandIn
@@ -88,7 +88,7 @@ def test_the_examples_run(page, world, tmp_path, monkeypatch, cli, request):
 def test_the_demo_ends_with_a_query_and_its_answer(world, tmp_path, monkeypatch, cli):
     world[0].use(monkeypatch)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("lossbook.flows.jobs.demo.DOCUMENTS_OF_EACH_KIND", 2)
+    monkeypatch.setattr("lossbook.flows.pipelines.demo.DOCUMENTS_OF_EACH_KIND", 2)
     query, answer = cli("demo").out.split('$ lossbook sql "')[1].split('"\n\n')
     assert cli("sql", query).out == answer
     assert len(cli.sql(query)) == 4

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from functools import partial
 
-from lossbook.flows.jobs.calib import calibration_job
-from lossbook.flows.jobs.register import named_set
+from lossbook.flows.options.groups import CalibOptions, ReadOptions, SetOptions, checked, pick
+from lossbook.flows.pipelines.calib import calibration_job
+from lossbook.flows.pipelines.register import named_set
+from lossbook.flows.pipelines.registration import registration
 from lossbook.flows.project.scope import Scope
-from lossbook.flows.runtime.options import CalibOptions, ReadOptions, SetOptions, checked, pick
-from lossbook.flows.runtime.runner import Job, Runner
-from lossbook.flows.stages.registration import registration
+from lossbook.flows.runner import Job, Runner
 from lossbook.store.runs import Entry
 from lossbook.tasks.models.locate import ModelFiles
 from lossbook.tasks.sources.options import Reading

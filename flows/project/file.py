@@ -8,9 +8,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, create_model, model_validator
 
-from lossbook.flows.jobs.filter import check_rule
-from lossbook.flows.jobs.references import KEYWORDS
-from lossbook.flows.runtime.options import (
+from lossbook.flows.options.groups import (
     GateOptions,
     LimitOptions,
     ProjectOptions,
@@ -24,10 +22,12 @@ from lossbook.flows.runtime.options import (
     declared,
     pick,
 )
-from lossbook.flows.runtime.quantities import parse_duration
-from lossbook.flows.runtime.quantizer_options import QuantizerOptions
-from lossbook.flows.runtime.sweep_options import GridOptions
-from lossbook.flows.stages.gates import check_limits
+from lossbook.flows.options.quantizers import QuantizerOptions
+from lossbook.flows.options.sweeps import GridOptions
+from lossbook.flows.pipelines.filter import check_rule
+from lossbook.flows.pipelines.gates import check_limits
+from lossbook.flows.pipelines.references import KEYWORDS
+from lossbook.flows.quantities import parse_duration
 from lossbook.store.errors import InputError, refuse_secrets, suggestion
 from lossbook.tasks.sources.text_files import read_settings_text
 

@@ -5,22 +5,22 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from lossbook.flows.jobs.references import keyword_of
+from lossbook.flows.inputs import Inputs
+from lossbook.flows.options.groups import (
+    Spec,
+    checked,
+)
+from lossbook.flows.options.quantizers import RunProjectOptions
+from lossbook.flows.pipelines.references import keyword_of
+from lossbook.flows.pipelines.scores import placement_of
 from lossbook.flows.project.calibrations import registration_jobs, set_jobs
 from lossbook.flows.project.file import FILE_NAME, Project, read_project
 from lossbook.flows.project.paths import add_paths, report_of
 from lossbook.flows.project.quantizations import quantization_jobs, sweep_table_jobs
 from lossbook.flows.project.scope import Scope
 from lossbook.flows.project.scorings import comparison_jobs, evaluation_jobs, filter_jobs, keyword_jobs, require_models
-from lossbook.flows.runtime.inputs import Inputs
-from lossbook.flows.runtime.options import (
-    Spec,
-    checked,
-)
-from lossbook.flows.runtime.quantizer_options import RunProjectOptions
-from lossbook.flows.runtime.request import Outcome, Request
-from lossbook.flows.runtime.runner import Job
-from lossbook.flows.stages.scores import placement_of
+from lossbook.flows.request import Outcome, Request
+from lossbook.flows.runner import Job
 from lossbook.flows.trust import prefect_requests, require_trust, store_requests, table_requests
 from lossbook.store.folder import local_folder
 from lossbook.store.remote.url import VARIABLE

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from lossbook.flows.runtime.inputs import Inputs
+from lossbook.flows.inputs import Inputs
 from lossbook.store.errors import LossbookError
 from lossbook.store.hashing import ChangingFileError
 from lossbook.tasks.models.locate import IncompleteCheckpointError, ModelFiles

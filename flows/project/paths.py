@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from lossbook.flows.outputs import Paths
 from lossbook.flows.project.file import Project
-from lossbook.flows.runtime.outputs import Paths
 from lossbook.tasks.calibration.recipe_file import BUILT_IN
 from lossbook.tasks.sources.paths import absolute
 

@@ -4,16 +4,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from lossbook.flows.jobs.quantize import Order, SetMaker, find_set, set_of
-from lossbook.flows.jobs.sweep import sweep_jobs
+from lossbook.flows.options.groups import checked, pick
+from lossbook.flows.options.quantizers import QuantizeOptions, QuantizerOptions
+from lossbook.flows.options.sweeps import SweepOptions
+from lossbook.flows.pipelines.quantization import Quantization
+from lossbook.flows.pipelines.quantize import Order, SetMaker, find_set, set_of
+from lossbook.flows.pipelines.sweep import sweep_jobs
 from lossbook.flows.project.calibrations import set_jobs
 from lossbook.flows.project.models import Found
 from lossbook.flows.project.scope import Scope
-from lossbook.flows.runtime.options import checked, pick
-from lossbook.flows.runtime.quantizer_options import QuantizeOptions, QuantizerOptions
-from lossbook.flows.runtime.runner import Job
-from lossbook.flows.runtime.sweep_options import SweepOptions
-from lossbook.flows.stages.quantization import Quantization
+from lossbook.flows.runner import Job
 from lossbook.store.errors import InputError, LossbookError
 from lossbook.tasks.models.locate import ModelFiles
 

@@ -4,9 +4,9 @@ import contextlib
 from pathlib import Path
 
 from lossbook.catalog.lookups import input_names
+from lossbook.flows.outputs import Paths
 from lossbook.flows.project.file import FILE_NAME, read_project
 from lossbook.flows.project.paths import add_inputs
-from lossbook.flows.runtime.outputs import Paths
 from lossbook.store.errors import InputError
 from lossbook.store.folder import Store
 

@@ -20,14 +20,14 @@ from prefect.exceptions import ObjectNotFound
 from prefect.schedules import Cron, Interval
 from prefect.types.entrypoint import EntrypointType
 
-from lossbook.flows.orchestration import server
-from lossbook.flows.orchestration.dead_runs import mark_crashed, unfinished_runs
+from lossbook.flows.backends import server
+from lossbook.flows.backends.dead_runs import mark_crashed, unfinished_runs
+from lossbook.flows.outputs import Paths
 from lossbook.flows.project.file import Schedule, read_project
 from lossbook.flows.project.jobs import project_path, project_request
 from lossbook.flows.project.paths import add_paths
-from lossbook.flows.runtime.outputs import Paths
-from lossbook.flows.runtime.quantities import parse_duration
-from lossbook.flows.runtime.request import Request
+from lossbook.flows.quantities import parse_duration
+from lossbook.flows.request import Request
 from lossbook.store.errors import InputError
 from lossbook.store.folder import Store
 from lossbook.store.keys import digest_of

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from lossbook.flows.jobs.quantize import Order
+from lossbook.flows.inputs import Inputs
+from lossbook.flows.options.groups import ReadOptions, StepOptions, TraceOptions, pick
+from lossbook.flows.options.quantizers import RunProjectOptions
+from lossbook.flows.pipelines.quantize import Order
+from lossbook.flows.pipelines.scores import at_step, data_for
+from lossbook.flows.pipelines.windows import EvalData
 from lossbook.flows.project.file import Project
 from lossbook.flows.project.models import Found, find_models
-from lossbook.flows.runtime.inputs import Inputs
-from lossbook.flows.runtime.options import ReadOptions, StepOptions, TraceOptions, pick
-from lossbook.flows.runtime.quantizer_options import RunProjectOptions
-from lossbook.flows.runtime.runner import Job, Runner
-from lossbook.flows.stages.scores import at_step, data_for
-from lossbook.flows.stages.windows import EvalData
+from lossbook.flows.runner import Job, Runner
 from lossbook.store.errors import InputError, LossbookError
 from lossbook.store.runs import Entry
 from lossbook.tasks.models.locate import ModelFiles

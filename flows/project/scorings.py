@@ -3,14 +3,14 @@
 from functools import partial
 from typing import Any
 
-from lossbook.flows.jobs.compare import Comparison, as_reference, checkpoint_jobs, compared
-from lossbook.flows.jobs.filter import filter_job
+from lossbook.flows.options.groups import CompareOptions, FilterOptions, pick
+from lossbook.flows.pipelines.compare import Comparison, as_reference, checkpoint_jobs, compared
+from lossbook.flows.pipelines.filter import filter_job
+from lossbook.flows.pipelines.gates import gated
+from lossbook.flows.pipelines.scores import Evaluation
 from lossbook.flows.project.quantizations import once_made
 from lossbook.flows.project.scope import Scope
-from lossbook.flows.runtime.options import CompareOptions, FilterOptions, pick
-from lossbook.flows.runtime.runner import Job
-from lossbook.flows.stages.gates import gated
-from lossbook.flows.stages.scores import Evaluation
+from lossbook.flows.runner import Job
 from lossbook.store.errors import InputError, LossbookError
 from lossbook.tasks.models.locate import ModelFiles
 

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from lossbook.flows.runtime.guest import as_guest
+from lossbook.flows.guest import as_guest
 from lossbook.store.errors import InputError, LossbookError
 
 if TYPE_CHECKING:

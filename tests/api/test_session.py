@@ -5,8 +5,8 @@ from dataclasses import fields
 import pytest
 
 import lossbook
-from lossbook.flows.orchestration import server
-from lossbook.flows.runtime.options import ReadOptions, declared
+from lossbook.flows.backends import server
+from lossbook.flows.options.groups import ReadOptions, declared
 from lossbook.tasks.calibration.recipe import Part
 from lossbook.tasks.models import loaded
 from lossbook.tasks.sources.options import Reading

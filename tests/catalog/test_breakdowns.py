@@ -9,7 +9,7 @@ import pytest
 from pytest import approx
 
 from lossbook.catalog.queries import connect, select
-from lossbook.flows.jobs.upkeep import collect
+from lossbook.flows.pipelines.upkeep import collect
 from lossbook.store.folder import Store
 from lossbook.tasks.scoring.protocols import PROTOCOLS
 

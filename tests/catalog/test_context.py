@@ -1,7 +1,7 @@
 import numpy as np
 
 import lossbook
-from lossbook.flows.jobs.upkeep import collect
+from lossbook.flows.pipelines.upkeep import collect
 from lossbook.store.folder import Store
 from lossbook.store.records import all_records
 from lossbook.tasks.scoring.shards import read_windows

@@ -67,7 +67,7 @@ def check_ids(store, folder, monkeypatch):
 
 def test_every_step_gives_the_output_that_its_version_is_pinned_to(tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("lossbook.flows.stages.parts.FIRST_READ_CHUNKS", 0)  # as if the source were large
+    monkeypatch.setattr("lossbook.flows.pipelines.parts.FIRST_READ_CHUNKS", 0)  # as if the source were large
     write_inputs(tmp_path)
     for command in COMMANDS:
         cli(*command.split())

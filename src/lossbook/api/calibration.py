@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Unpack
 
 from lossbook.api.calls import InMemory, outcome_of, typed
 from lossbook.api.display import Displayed
-from lossbook.flows.jobs.calib import calib_request
-from lossbook.flows.runtime.guest import as_guest
-from lossbook.flows.runtime.options import CalibOptions, Spec, Tokenizer, check_least, listed
-from lossbook.flows.runtime.request import Outcome
+from lossbook.flows.guest import as_guest
+from lossbook.flows.options.groups import CalibOptions, Spec, Tokenizer, check_least, listed
+from lossbook.flows.pipelines.calib import calib_request
+from lossbook.flows.request import Outcome
 from lossbook.store.exports import HeldObject
 
 if TYPE_CHECKING:

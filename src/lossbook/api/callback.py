@@ -13,11 +13,11 @@ from transformers import TrainerCallback
 from transformers.trainer_callback import CallbackHandler
 
 from lossbook.api.calls import InMemory
-from lossbook.flows.jobs.training import step_request
-from lossbook.flows.runtime.options import Data, StepOptions, TraceOptions, check_least, checked
-from lossbook.flows.runtime.request import log
-from lossbook.flows.runtime.session import execute
-from lossbook.flows.runtime.terminal import visible
+from lossbook.flows.options.groups import Data, StepOptions, TraceOptions, check_least, checked
+from lossbook.flows.pipelines.training import step_request
+from lossbook.flows.request import log
+from lossbook.flows.session import execute
+from lossbook.flows.terminal import visible
 from lossbook.store.errors import InputError
 from lossbook.tasks.models.in_memory import refuse_sharded
 

@@ -8,10 +8,10 @@ from dataclasses import fields, replace
 from typing import Any, TypeVar
 
 from lossbook.catalog.results import Result
-from lossbook.flows.runtime.guest import as_guest
-from lossbook.flows.runtime.options import Data, Spec
-from lossbook.flows.runtime.request import Outcome, Request
-from lossbook.flows.runtime.session import execute
+from lossbook.flows.guest import as_guest
+from lossbook.flows.options.groups import Data, Spec
+from lossbook.flows.request import Outcome, Request
+from lossbook.flows.session import execute
 from lossbook.store.errors import InputError
 from lossbook.tasks.models.in_memory import model_in_memory, tokenizer_in_memory
 from lossbook.tasks.models.locate import ModelFiles, TokenizerFiles

@@ -7,7 +7,7 @@ import duckdb
 
 from lossbook.api.display import Table
 from lossbook.catalog import queries
-from lossbook.flows.runtime.guest import as_guest
+from lossbook.flows.guest import as_guest
 from lossbook.store.folder import Store
 
 

@@ -3,8 +3,8 @@
 from typing import Any, Unpack
 
 from lossbook.api.calls import InMemory
-from lossbook.flows.jobs.check import check_model
-from lossbook.flows.runtime.options import CheckOptions
+from lossbook.flows.options.groups import CheckOptions
+from lossbook.flows.pipelines.check import check_model
 from lossbook.tasks.engines.check_report import Check
 
 __all__ = ["Check", "check"]

@@ -4,7 +4,7 @@ import html
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 
-from lossbook.flows.runtime.terminal import visible
+from lossbook.flows.terminal import visible
 
 T = TypeVar("T")
 MAX_ROWS = 200

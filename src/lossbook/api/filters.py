@@ -6,8 +6,8 @@ from typing import Unpack
 from lossbook.api.calls import InMemory, outcome_of
 from lossbook.api.display import Displayed
 from lossbook.api.scores import Model, Versions, models_of
-from lossbook.flows.jobs.filter import filter_request, selections_of
-from lossbook.flows.runtime.options import Data, FilterOptions, Spec
+from lossbook.flows.options.groups import Data, FilterOptions, Spec
+from lossbook.flows.pipelines.filter import filter_request, selections_of
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from lossbook.api.markdown import escaped, fenced, table_lines
 from lossbook.catalog.queries import Connection, connect, select
-from lossbook.flows.runtime.guest import as_guest
-from lossbook.flows.runtime.markdown import escaped, fenced, table_lines
-from lossbook.flows.runtime.options import Spec, listed
-from lossbook.flows.runtime.quantities import number, size, spelled
+from lossbook.flows.guest import as_guest
+from lossbook.flows.options.groups import Spec, listed
+from lossbook.flows.quantities import number, size, spelled
 from lossbook.store.errors import InputError
 from lossbook.store.folder import Store
 

@@ -7,8 +7,8 @@ from typing import Any, Unpack
 
 from lossbook.api.calls import InMemory, outcome_of, typed
 from lossbook.api.display import Displayed
-from lossbook.flows.jobs.register import register_request
-from lossbook.flows.runtime.options import RegisterOptions, Spec
+from lossbook.flows.options.groups import RegisterOptions, Spec
+from lossbook.flows.pipelines.register import register_request
 from lossbook.store.errors import InputError
 
 

@@ -7,12 +7,12 @@ from lossbook.api.display import Displayed, Table
 from lossbook.api.filters import Selection
 from lossbook.api.scores import Comparison, Score, comparisons_of, scores_of
 from lossbook.api.sweeps import Sweep, sweeps_of
-from lossbook.flows.jobs.filter import selections_of
+from lossbook.flows.guest import as_guest
+from lossbook.flows.options.groups import Spec
+from lossbook.flows.options.quantizers import RunProjectOptions
+from lossbook.flows.pipelines.filter import selections_of
 from lossbook.flows.project.jobs import project_request
-from lossbook.flows.runtime.guest import as_guest
-from lossbook.flows.runtime.options import Spec
-from lossbook.flows.runtime.quantizer_options import RunProjectOptions
-from lossbook.flows.runtime.session import execute
+from lossbook.flows.session import execute
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,9 +7,9 @@ from typing import Unpack
 
 from lossbook.api.calls import outcome_of, typed
 from lossbook.api.models import RegisteredModel
-from lossbook.flows.jobs.quantize import quantize_request
-from lossbook.flows.runtime.options import Spec
-from lossbook.flows.runtime.quantizer_options import QuantizeOptions
+from lossbook.flows.options.groups import Spec
+from lossbook.flows.options.quantizers import QuantizeOptions
+from lossbook.flows.pipelines.quantize import quantize_request
 from lossbook.tasks.sources.paths import absolute
 
 

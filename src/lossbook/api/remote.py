@@ -3,12 +3,12 @@
 import logging
 from typing import Unpack
 
-from lossbook.flows.jobs import remote
+from lossbook.flows.guest import as_guest
+from lossbook.flows.options.groups import Spec
+from lossbook.flows.options.transfers import PullOptions, PushOptions
+from lossbook.flows.pipelines import remote
 from lossbook.flows.project.remote import with_project
-from lossbook.flows.runtime.guest import as_guest
-from lossbook.flows.runtime.options import Spec
-from lossbook.flows.runtime.terminal import visible
-from lossbook.flows.runtime.transfer_options import PullOptions, PushOptions
+from lossbook.flows.terminal import visible
 from lossbook.store.remote.transfer import Transfer
 
 __all__ = ["Transfer", "pull", "push"]

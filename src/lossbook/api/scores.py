@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Unpack, overload
 
 from lossbook.api.calls import InMemory, outcome_of, typed
 from lossbook.api.display import Displayed, Table
-from lossbook.flows.jobs.compare import compare_request
-from lossbook.flows.jobs.eval import eval_request
-from lossbook.flows.runtime.options import CompareOptions, Data, EvalOptions, Spec, listed
-from lossbook.flows.runtime.request import Outcome
+from lossbook.flows.options.groups import CompareOptions, Data, EvalOptions, Spec, listed
+from lossbook.flows.pipelines.compare import compare_request
+from lossbook.flows.pipelines.eval import eval_request
+from lossbook.flows.request import Outcome
 from lossbook.store.errors import InputError
 
 if TYPE_CHECKING:

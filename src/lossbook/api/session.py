@@ -20,9 +20,9 @@ from lossbook.api import (
     tokens,
     traces,
 )
-from lossbook.flows.runtime import session
-from lossbook.flows.runtime.guest import as_guest
-from lossbook.flows.runtime.options import Spec
+from lossbook.flows import session
+from lossbook.flows.guest import as_guest
+from lossbook.flows.options.groups import Spec
 from lossbook.store.folder import Store
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -6,10 +6,10 @@ from typing import Any, Unpack
 
 from lossbook.api.calls import InMemory, outcome_of, typed
 from lossbook.api.display import Displayed, Table
-from lossbook.flows.jobs.sweep import sweep_request
-from lossbook.flows.runtime.options import Data, Spec, listed
-from lossbook.flows.runtime.request import Outcome
-from lossbook.flows.runtime.sweep_options import SweepOptions
+from lossbook.flows.options.groups import Data, Spec, listed
+from lossbook.flows.options.sweeps import SweepOptions
+from lossbook.flows.pipelines.sweep import sweep_request
+from lossbook.flows.request import Outcome
 
 
 @dataclass(frozen=True, kw_only=True)

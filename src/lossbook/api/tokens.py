@@ -6,9 +6,9 @@ from typing import Unpack
 
 from lossbook.api.calls import InMemory, outcome_of, typed
 from lossbook.api.display import Displayed
-from lossbook.flows.jobs.decode import decode_request
-from lossbook.flows.jobs.tokenize import tokenize_request
-from lossbook.flows.runtime.options import Data, DecodeOptions, Spec, TokenizeOptions, Tokenizer
+from lossbook.flows.options.groups import Data, DecodeOptions, Spec, TokenizeOptions, Tokenizer
+from lossbook.flows.pipelines.decode import decode_request
+from lossbook.flows.pipelines.tokenize import tokenize_request
 
 
 @dataclass(frozen=True, kw_only=True)

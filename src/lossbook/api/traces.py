@@ -5,8 +5,8 @@ from typing import Any, Unpack
 
 from lossbook.api.calls import InMemory, outcome_of
 from lossbook.api.display import Displayed
-from lossbook.flows.jobs.trace import trace_of, trace_request
-from lossbook.flows.runtime.options import Data, TraceOptions
+from lossbook.flows.options.groups import Data, TraceOptions
+from lossbook.flows.pipelines.trace import trace_of, trace_request
 
 
 @dataclass(frozen=True, kw_only=True)

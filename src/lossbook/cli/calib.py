@@ -8,13 +8,13 @@ import typer
 from lossbook.cli.options import Json, with_options
 from lossbook.cli.outcomes import carry_out
 from lossbook.cli.output import print_table
-from lossbook.flows.runtime.options import CalibOptions, check_choice
-from lossbook.flows.runtime.terminal import visible
+from lossbook.flows.options.groups import CalibOptions, check_choice
+from lossbook.flows.terminal import visible
 from lossbook.store.errors import InputError
 from lossbook.tasks.calibration.tools import TOOLS, round_trip, usage
 
 if TYPE_CHECKING:
-    from lossbook.flows.runtime.request import Outcome
+    from lossbook.flows.request import Outcome
 
 
 @with_options(CalibOptions, without="exports")
@@ -48,7 +48,7 @@ def command(
         return
     if tokenizer is None:
         raise InputError("A set is made for one tokenizer. Name the model to be quantized with --tokenizer.")
-    from lossbook.flows.jobs.calib import calib_request
+    from lossbook.flows.pipelines.calib import calib_request
 
     out = options.pop("out")
     out, exports = _files(out and Path(out), tools or [], Path(recipe).stem)
@@ -94,7 +94,7 @@ def show_calibrations(outcome: "Outcome") -> None:
 
 
 def _show_parts(row: dict[str, Any]) -> None:
-    from lossbook.flows.stages.parts import listed
+    from lossbook.flows.pipelines.parts import listed
 
     parts = row["parts"]
     print_table(

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from lossbook.cli.output import TABLE_ROWS, complain, print_table
-from lossbook.flows.runtime.options import check_choice, declared, listed
-from lossbook.flows.runtime.terminal import CONTROL
+from lossbook.flows.options.groups import check_choice, declared, listed
+from lossbook.flows.terminal import CONTROL
 from lossbook.store.errors import InputError
 from lossbook.tasks.models.placement import DTYPES
 
 if TYPE_CHECKING:
-    from lossbook.flows.runtime.request import Outcome
+    from lossbook.flows.request import Outcome
 
 Format = Annotated[str, typer.Option(metavar="table|markdown", help="markdown is for a model card.")]
 Show = Callable[["Outcome"], None]

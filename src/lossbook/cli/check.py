@@ -7,8 +7,8 @@ import typer
 
 from lossbook.cli.options import Json, Model, with_options
 from lossbook.cli.output import as_json
-from lossbook.flows.runtime.options import CheckOptions
-from lossbook.flows.runtime.terminal import visible
+from lossbook.flows.options.groups import CheckOptions
+from lossbook.flows.terminal import visible
 
 
 @with_options(CheckOptions)
@@ -20,7 +20,7 @@ def command(model: Model, json: Json = False, **options: Any) -> None:
     Example:
       lossbook check HuggingFaceTB/SmolLM2-135M --device cuda --dtype bfloat16
     """
-    from lossbook.flows.jobs.check import check_model
+    from lossbook.flows.pipelines.check import check_model
 
     found = check_model(model, **options)
     print(as_json(asdict(found)) if json else visible(str(found), keep="\n"))

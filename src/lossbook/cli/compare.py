@@ -10,13 +10,13 @@ from lossbook.cli.eval import describe
 from lossbook.cli.options import Data, Json, Models, with_options
 from lossbook.cli.outcomes import carry_out
 from lossbook.cli.output import interval, number, print_columns, print_table
-from lossbook.flows.runtime.options import CompareOptions
-from lossbook.flows.runtime.quantities import spelled
-from lossbook.flows.runtime.terminal import visible
+from lossbook.flows.options.groups import CompareOptions
+from lossbook.flows.quantities import spelled
+from lossbook.flows.terminal import visible
 
 if TYPE_CHECKING:
     from lossbook.catalog.results import Result
-    from lossbook.flows.runtime.request import Outcome
+    from lossbook.flows.request import Outcome
 
 
 @with_options(CompareOptions)
@@ -39,7 +39,7 @@ def command(
     Example:
       lossbook compare HuggingFaceTB/SmolLM2-135M smol-q4_0.gguf --data wikitext2 --length 512 --max-kl 0.1
     """
-    from lossbook.flows.jobs.compare import compare_request
+    from lossbook.flows.pipelines.compare import compare_request
 
     words, given = ["compare", reference, *models], {"data": data, **options}
     show = shown_as(format, show_comparisons, "comparison", words, given, CompareOptions, json=json)

@@ -8,7 +8,7 @@ import typer
 from lossbook.cli.options import Json, Tokenizer, with_options
 from lossbook.cli.outcomes import carry_out
 from lossbook.cli.tokenize import show_files
-from lossbook.flows.runtime.options import DecodeOptions
+from lossbook.flows.options.groups import DecodeOptions
 
 if TYPE_CHECKING:
     pass
@@ -28,6 +28,6 @@ def command(
     Example:
       lossbook decode corpus.bin --tokenizer openai-community/gpt2 --out corpus.txt
     """
-    from lossbook.flows.jobs.decode import decode_request
+    from lossbook.flows.pipelines.decode import decode_request
 
     carry_out(decode_request(file, tokenizer, out, **options), show_files, json=json)

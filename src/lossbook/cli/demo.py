@@ -6,10 +6,10 @@ from lossbook.cli.eval import show_scores
 from lossbook.cli.options import Json, with_options
 from lossbook.cli.outcomes import carry_out
 from lossbook.cli.sql import print_query
-from lossbook.flows.runtime.options import ProjectOptions
+from lossbook.flows.options.groups import ProjectOptions
 
 if TYPE_CHECKING:
-    from lossbook.flows.runtime.request import Outcome
+    from lossbook.flows.request import Outcome
 
 
 @with_options(ProjectOptions, without="allow_pickle trust_remote_code max_memory dask workers")
@@ -20,7 +20,7 @@ def command(json: Json = False, **options: Any) -> None:
     Example:
       lossbook demo
     """
-    from lossbook.flows.jobs.demo import QUERY, demo_request
+    from lossbook.flows.pipelines.demo import QUERY, demo_request
 
     def show(outcome: "Outcome") -> None:
         show_scores(outcome)

@@ -7,12 +7,12 @@ from lossbook.cli.cards import Format, print_breakdowns, shown_as
 from lossbook.cli.options import Data, Json, Models, with_options
 from lossbook.cli.outcomes import carry_out
 from lossbook.cli.output import interval, number, print_columns, print_table
-from lossbook.flows.runtime.options import EvalOptions
-from lossbook.flows.runtime.quantities import spelled
+from lossbook.flows.options.groups import EvalOptions
+from lossbook.flows.quantities import spelled
 
 if TYPE_CHECKING:
     from lossbook.catalog.results import Result
-    from lossbook.flows.runtime.request import Outcome
+    from lossbook.flows.request import Outcome
 
 
 @with_options(EvalOptions)
@@ -23,7 +23,7 @@ def command(models: Models, data: Data, format: Format = "table", json: Json = F
     Example:
       lossbook eval distilbert/distilgpt2 --data wikitext2 --length 1024
     """
-    from lossbook.flows.jobs.eval import eval_request
+    from lossbook.flows.pipelines.eval import eval_request
 
     show = shown_as(format, show_scores, "score", ["eval", *models], {"data": data, **options}, EvalOptions, json=json)
     carry_out(eval_request(models, data, **options), show, json=json)

@@ -9,11 +9,11 @@ import typer
 from lossbook.cli.options import Json, Model, OneSource, with_options
 from lossbook.cli.outcomes import carry_out
 from lossbook.cli.output import number
-from lossbook.flows.runtime.options import FilterOptions
-from lossbook.flows.runtime.terminal import visible
+from lossbook.flows.options.groups import FilterOptions
+from lossbook.flows.terminal import visible
 
 if TYPE_CHECKING:
-    from lossbook.flows.runtime.request import Outcome
+    from lossbook.flows.request import Outcome
 
 
 @with_options(FilterOptions, without="stride token_dtype")
@@ -34,7 +34,7 @@ def command(
     Example:
       lossbook filter my-domain-model --reference distilbert/distilgpt2 --data web.jsonl --keep 20 --out mine.jsonl
     """
-    from lossbook.flows.jobs.filter import filter_request, selections_of
+    from lossbook.flows.pipelines.filter import filter_request, selections_of
 
     def results(outcome: "Outcome") -> list[dict[str, Any]]:
         return [one | {"file": str(out)} for one in selections_of(outcome)]
@@ -44,7 +44,7 @@ def command(
 
 
 def show_selections(outcome: "Outcome", typed: Path | None = None) -> None:
-    from lossbook.flows.jobs.filter import selections_of
+    from lossbook.flows.pipelines.filter import selections_of
 
     for one in selections_of(outcome):
         span = f", with perplexities from {number(one['lowest'])} to {number(one['highest'])}" if one["kept"] else ""

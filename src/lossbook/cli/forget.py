@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from lossbook.cli.options import StoreFolder
-from lossbook.flows.runtime.terminal import visible
+from lossbook.flows.terminal import visible
 
 if TYPE_CHECKING:
     pass
@@ -21,8 +21,8 @@ def command(
     Example:
       lossbook forget fb45e01abebf
     """
-    from lossbook.flows.jobs import upkeep
-    from lossbook.flows.runtime.session import execute
+    from lossbook.flows.pipelines import upkeep
+    from lossbook.flows.session import execute
 
     body = execute(upkeep.forget_request(score_id, store)).entries[0].body
     print(visible(f"Forgot {body['score_id']}: {'; '.join(body['names'])}."))

@@ -7,7 +7,7 @@ import typer
 
 from lossbook.cli.options import Json, StoreFolder
 from lossbook.cli.output import as_json, complain, print_table, size
-from lossbook.flows.runtime.quantities import parse_size
+from lossbook.flows.quantities import parse_size
 from lossbook.store.folder import Store
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def command(
     Example:
       lossbook gc --older-than 30d --dry-run
     """
-    from lossbook.flows.jobs import upkeep
+    from lossbook.flows.pipelines import upkeep
 
     done = upkeep.collect(
         Store.find(store),

@@ -8,7 +8,7 @@ import typer
 
 from lossbook.cli.options import Json, StoreFolder
 from lossbook.cli.output import as_json
-from lossbook.flows.runtime.terminal import visible
+from lossbook.flows.terminal import visible
 
 if TYPE_CHECKING:
     from lossbook.catalog.lineage import Node
@@ -27,7 +27,7 @@ def command(
     Example:
       lossbook lineage fb45e01abebf
     """
-    from lossbook.flows.jobs.lineage import lineage_for
+    from lossbook.flows.pipelines.lineage import lineage_for
 
     found = lineage_for(reference, store)
     if json:

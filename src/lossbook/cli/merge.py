@@ -25,7 +25,7 @@ def command(
     Example:
       lossbook merge /mnt/rented/.lossbook
     """
-    from lossbook.flows.jobs import upkeep
+    from lossbook.flows.pipelines import upkeep
 
     merged = upkeep.merge(Store.find(store), other)
     counts = f"{merged.runs:,} runs, {merged.records:,} records and {merged.objects:,} objects"

@@ -14,7 +14,7 @@ from lossbook.cli.output import as_json, complain, print_table
 from lossbook.store.errors import InputError
 
 if TYPE_CHECKING:
-    from lossbook.flows.runtime.request import Outcome, Request
+    from lossbook.flows.request import Outcome, Request
 
 LIMIT_EXCEEDED = 3
 
@@ -28,7 +28,7 @@ def carry_out(
     results: Callable[["Outcome"], list[dict[str, Any]]] | None = None,
 ) -> None:
     """With `json`, the results are what `results` gives, else the rows of `kinds`, else all rows."""
-    from lossbook.flows.runtime.session import execute
+    from lossbook.flows.session import execute
 
     with contextlib.redirect_stdout(sys.stderr):  # whatever a library or a model's own code prints
         outcome = execute(request)

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
-from lossbook.flows.runtime.quantities import interval as interval
-from lossbook.flows.runtime.quantities import number as number
-from lossbook.flows.runtime.quantities import size as size
-from lossbook.flows.runtime.terminal import CONTROL, visible
+from lossbook.flows.quantities import interval as interval
+from lossbook.flows.quantities import number as number
+from lossbook.flows.quantities import size as size
+from lossbook.flows.terminal import CONTROL, visible
 
 if TYPE_CHECKING:
     from rich.console import Console

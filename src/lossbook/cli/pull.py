@@ -4,7 +4,7 @@ from typing import Any
 
 from lossbook.cli.options import Json, with_options
 from lossbook.cli.push import Url, counts, show
-from lossbook.flows.runtime.transfer_options import PullOptions
+from lossbook.flows.options.transfers import PullOptions
 
 
 @with_options(PullOptions)
@@ -15,7 +15,7 @@ def command(url: Url = None, json: Json = False, **options: Any) -> None:
     Example:
       lossbook pull s3://team/lossbook --light
     """
-    from lossbook.flows.jobs import remote
+    from lossbook.flows.pipelines import remote
     from lossbook.flows.project.remote import with_project
 
     chosen, options = with_project(url, options)

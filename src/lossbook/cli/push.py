@@ -7,8 +7,8 @@ import typer
 
 from lossbook.cli.options import Json, with_options
 from lossbook.cli.output import as_json, complain, size
-from lossbook.flows.runtime.terminal import visible
-from lossbook.flows.runtime.transfer_options import PushOptions
+from lossbook.flows.options.transfers import PushOptions
+from lossbook.flows.terminal import visible
 
 if TYPE_CHECKING:
     from lossbook.store.remote.transfer import Transfer
@@ -27,7 +27,7 @@ def command(url: Url = None, json: Json = False, **options: Any) -> None:
     Example:
       lossbook push s3://team/lossbook
     """
-    from lossbook.flows.jobs import remote
+    from lossbook.flows.pipelines import remote
     from lossbook.flows.project.remote import with_project
 
     chosen, options = with_project(url, options)

@@ -7,7 +7,7 @@ import typer
 from lossbook.cli.options import Json, with_options
 from lossbook.cli.outcomes import carry_out
 from lossbook.cli.register import Tags, parse_tags, show_models
-from lossbook.flows.runtime.quantizer_options import QuantizeOptions
+from lossbook.flows.options.quantizers import QuantizeOptions
 from lossbook.tasks.quantizers.table import QUANTIZERS
 
 
@@ -33,7 +33,7 @@ def command(
     Example:
       lossbook quantize smol-f16.gguf --with llama.cpp --scheme Q4_0 --calibration set.safetensors --out q4.gguf
     """
-    from lossbook.flows.jobs.quantize import quantize_request
+    from lossbook.flows.pipelines.quantize import quantize_request
 
     request = quantize_request(
         base, tool, scheme, out=out, calibration=calibration, name=name, tags=parse_tags(tag), **options

@@ -7,12 +7,12 @@ import typer
 from lossbook.cli.options import Json, Model, with_options
 from lossbook.cli.outcomes import carry_out
 from lossbook.cli.output import size
-from lossbook.flows.runtime.options import RegisterOptions
-from lossbook.flows.runtime.quantizer_options import pairs
-from lossbook.flows.runtime.terminal import visible
+from lossbook.flows.options.groups import RegisterOptions
+from lossbook.flows.options.quantizers import pairs
+from lossbook.flows.terminal import visible
 
 if TYPE_CHECKING:
-    from lossbook.flows.runtime.request import Outcome
+    from lossbook.flows.request import Outcome
 
 Tags = Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Anything else; may be repeated.")]
 
@@ -35,7 +35,7 @@ def command(
     Example:
       lossbook register smol-w4 --base HuggingFaceTB/SmolLM2-135M --calibration set.safetensors --tag method=gptq
     """
-    from lossbook.flows.jobs.register import register_request
+    from lossbook.flows.pipelines.register import register_request
 
     request = register_request(model, base=base, calibration=calibration, name=name, tags=parse_tags(tag), **options)
     carry_out(request, lambda outcome: show_models(outcome, "Registered"), json=json, kinds=("registration",))

@@ -12,10 +12,10 @@ from lossbook.cli.options import Json, ProjectFile, with_options
 from lossbook.cli.outcomes import carry_out
 from lossbook.cli.register import show_models
 from lossbook.cli.sweep import show_sweeps
-from lossbook.flows.runtime.quantizer_options import RunProjectOptions
+from lossbook.flows.options.quantizers import RunProjectOptions
 
 if TYPE_CHECKING:
-    from lossbook.flows.runtime.request import Outcome
+    from lossbook.flows.request import Outcome
 
 
 @with_options(RunProjectOptions)

@@ -5,7 +5,7 @@ from typing import Any
 
 from lossbook.cli.options import ProjectFile, with_options
 from lossbook.cli.output import complain
-from lossbook.flows.runtime.quantizer_options import RunProjectOptions
+from lossbook.flows.options.quantizers import RunProjectOptions
 
 
 @with_options(RunProjectOptions, without="force dry_run quiet")
@@ -16,7 +16,7 @@ def command(file: ProjectFile = Path("lossbook.toml"), **options: Any) -> None:
     Example:
       lossbook serve lossbook.toml
     """
-    from lossbook.flows.orchestration.environment import no_telemetry
+    from lossbook.flows.backends.environment import no_telemetry
 
     with no_telemetry():
         from lossbook.flows.project.schedules import serve_project

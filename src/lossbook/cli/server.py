@@ -29,7 +29,7 @@ def status() -> None:
     Example:
       lossbook server status
     """
-    from lossbook.flows.orchestration import server
+    from lossbook.flows.backends import server
 
     with server.gate():
         local, clients = server.running(), server.clients()
@@ -52,7 +52,7 @@ def stop(force: Annotated[bool, typer.Option("--force", help="Stop it even while
     Example:
       lossbook server stop
     """
-    from lossbook.flows.orchestration import server
+    from lossbook.flows.backends import server
 
     print("Stopped the local server." if server.stop(force=force) else "The local server is not running.")
 
@@ -65,7 +65,7 @@ def ui(hold: Annotated[bool, typer.Option("--hold", help="Keep the server up unt
     Example:
       lossbook server ui --hold
     """
-    from lossbook.flows.orchestration import server
+    from lossbook.flows.backends import server
 
     with server.lease() as local:
         if local is None:

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from lossbook.api.markdown import table_lines
 from lossbook.cli.options import StoreFolder
 from lossbook.cli.output import TABLE_ROWS, as_json, complain, print_table
-from lossbook.flows.runtime.markdown import table_lines
-from lossbook.flows.runtime.options import check_choice
-from lossbook.flows.runtime.terminal import visible
+from lossbook.flows.options.groups import check_choice
+from lossbook.flows.terminal import visible
 
 if TYPE_CHECKING:
     from lossbook.store.folder import Store

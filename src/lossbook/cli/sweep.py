@@ -5,17 +5,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from lossbook.api.markdown import escaped, table_lines
 from lossbook.cli.cards import Format, print_breakdowns, shown_as
 from lossbook.cli.eval import describe
 from lossbook.cli.options import Data, Json, with_options
 from lossbook.cli.outcomes import carry_out
 from lossbook.cli.output import interval, number, print_table, size
-from lossbook.flows.runtime.markdown import escaped, table_lines
-from lossbook.flows.runtime.sweep_options import SweepOptions
+from lossbook.flows.options.sweeps import SweepOptions
 from lossbook.tasks.quantizers.table import QUANTIZERS
 
 if TYPE_CHECKING:
-    from lossbook.flows.runtime.request import Outcome
+    from lossbook.flows.request import Outcome
 
 COLUMNS = (
     "scheme",
@@ -55,7 +55,7 @@ def command(
     Example:
       lossbook sweep smol-f16.gguf --with llama.cpp --scheme Q4_0 --recipe none --recipe mix.toml --data wikitext2
     """
-    from lossbook.flows.jobs.sweep import sweep_request
+    from lossbook.flows.pipelines.sweep import sweep_request
 
     grid = {"with": tool, "scheme": schemes, "recipe": recipes or ["none"], "data": data}
     card = shown_as(format, show_sweeps, "comparison", ["sweep", base], grid | options, SweepOptions, json=json)

@@ -8,11 +8,11 @@ import typer
 from lossbook.cli.options import Json, Tokenizer, with_options
 from lossbook.cli.outcomes import carry_out
 from lossbook.cli.output import print_columns, size
-from lossbook.flows.runtime.options import TokenizeOptions
-from lossbook.flows.runtime.terminal import visible
+from lossbook.flows.options.groups import TokenizeOptions
+from lossbook.flows.terminal import visible
 
 if TYPE_CHECKING:
-    from lossbook.flows.runtime.request import Outcome
+    from lossbook.flows.request import Outcome
 
 
 @with_options(TokenizeOptions)
@@ -29,7 +29,7 @@ def command(
     Example:
       lossbook tokenize corpus.jsonl --tokenizer openai-community/gpt2 --out corpus.bin
     """
-    from lossbook.flows.jobs.tokenize import tokenize_request
+    from lossbook.flows.pipelines.tokenize import tokenize_request
 
     carry_out(tokenize_request(source, tokenizer, out, **options), show_files, json=json)
 

@@ -7,8 +7,8 @@ import typer
 from lossbook.cli.options import Json, OneSource, with_options
 from lossbook.cli.outcomes import carry_out
 from lossbook.cli.output import print_columns, print_table
-from lossbook.flows.runtime.options import TraceOptions
-from lossbook.flows.runtime.terminal import visible
+from lossbook.flows.options.groups import TraceOptions
+from lossbook.flows.terminal import visible
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -34,7 +34,7 @@ def command(
     Example:
       lossbook trace HuggingFaceTB/SmolLM2-135M-Instruct --data chat.jsonl --protocol responses --index 3
     """
-    from lossbook.flows.jobs.trace import trace_of, trace_request
+    from lossbook.flows.pipelines.trace import trace_of, trace_request
 
     request = trace_request(model, data, index=index, **options)
     carry_out(request, lambda done: _show_trace(trace_of(done)), json=json, results=lambda done: [trace_of(done)])

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from lossbook.flows.runtime.terminal import visible
+from lossbook.flows.terminal import visible
 from lossbook.flows.trust import distrust, trust
 from lossbook.store.errors import InputError
 

@@ -6,7 +6,7 @@ import typer
 
 from lossbook.cli.options import Json, StoreFolder
 from lossbook.cli.output import as_json, complain
-from lossbook.flows.runtime.terminal import visible
+from lossbook.flows.terminal import visible
 from lossbook.store.folder import Store
 
 
@@ -17,7 +17,7 @@ def command(store: StoreFolder = None, json: Json = False) -> None:
     Example:
       lossbook verify
     """
-    from lossbook.flows.jobs import upkeep
+    from lossbook.flows.pipelines import upkeep
 
     found = Store.find(store)
     verdict = upkeep.verify(found)

@@ -5,9 +5,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import lossbook
+from lossbook.flows.pipelines.gates import breaches
 from lossbook.flows.project.jobs import project_request
-from lossbook.flows.runtime.session import execute
-from lossbook.flows.stages.gates import breaches
+from lossbook.flows.session import execute
 from lossbook.tasks.engines.scorer import UnusableModelError, model_error
 from lossbook.tasks.models import loaded
 

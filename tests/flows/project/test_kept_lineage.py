@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from lossbook.flows.project.jobs import project_request
-from lossbook.flows.runtime.run import Run
+from lossbook.flows.run import Run
 
 import tiny
 

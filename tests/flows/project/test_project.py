@@ -7,9 +7,9 @@ import psutil
 import pytest
 
 import lossbook
-from lossbook.flows.orchestration import server
+from lossbook.flows.backends import server
 from lossbook.flows.project.jobs import project_request
-from lossbook.flows.runtime.session import execute
+from lossbook.flows.session import execute
 from lossbook.tasks.models import loaded
 
 from processes import LOSSBOOK, ask_prefect, started, wait_for

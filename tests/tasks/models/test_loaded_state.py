@@ -150,7 +150,7 @@ def test_files_that_change_as_they_load_are_not_used(project, without_prefect, m
 
 
 def test_a_template_that_appears_after_the_hashing_is_not_used(project):
-    from lossbook.flows.runtime.inputs import Inputs
+    from lossbook.flows.inputs import Inputs
     from lossbook.store.folder import Store
 
     Path("alpha/chat_template.jinja").unlink()

@@ -24,7 +24,7 @@ from tokenizer_zoo import FRAGMENTS, ZOO, encoder_of
 TEXTS = ["".join(FRAGMENTS), " ".join(reversed(FRAGMENTS)), ""]
 FRESH_PROCESS = """
 import contextlib, sys, lossbook
-from lossbook.flows.orchestration import flow, server
+from lossbook.flows.backends import flow, server
 server.lease = server.connected = lambda *_, **__: contextlib.nullcontext()
 flow.run_as_flow = lambda name, parameters, work: work()
 lossbook.tokenize("docs.jsonl", "alpha", "fresh.bin", store="fresh")

@@ -1,1 +1,0 @@
-"""What each command asks for: one module for a command."""

@@ -1,0 +1,90 @@
+"""The options of `quantize`, declared as in options.py."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Annotated, TypedDict
+
+from lossbook.flows.options.groups import (
+    Option,
+    PickleOptions,
+    ProjectOptions,
+    ReadOptions,
+    RecipeOptions,
+    RunOptions,
+    Spec,
+    TokenFileOptions,
+)
+from lossbook.store.errors import InputError
+
+
+def pairs(flag: str, given: object) -> dict[str, str]:
+    """From a mapping, or from flags like `KEY=VALUE`."""
+    if isinstance(given, Mapping):
+        return {str(key): str(value).lower() if isinstance(value, bool) else str(value) for key, value in given.items()}
+    found: dict[str, str] = {}
+    for item in given if isinstance(given, list | tuple) else [given]:
+        key, equals, value = str(item).partition("=")
+        if not (key and equals and (value or flag == "tag")):
+            raise InputError(f"--{flag} {item} has no key and value. Write it as KEY=VALUE.")
+        if found.setdefault(key, value) != value:
+            raise InputError(f"--{flag} gives {key} two values. Give it once.")
+    return found
+
+
+def _arguments(given: list[object]) -> list[str]:
+    """One string is split into words as a shell would, with nothing expanded."""
+    try:
+        return shlex.split(str(given[0])) if len(given) == 1 else [str(word) for word in given]
+    except ValueError as error:
+        raise InputError(f"--command cannot be split into words: {error}. Check its quotes.") from None
+
+
+class QuantizerOptions(TypedDict, total=False):
+    """Where the tool is, and what it is told beside the scheme."""
+
+    tool_dir: Annotated[Spec | None, Option("The folder of llama.cpp's programs. Default: the PATH.", "DIR")]
+    converter: Annotated[
+        Spec | None, Option("llama.cpp's convert_hf_to_gguf.py, for a base that is not a GGUF file.", "FILE")
+    ]
+    python: Annotated[
+        Spec | None, Option("The environment of llm-compressor or the converter. Default: lossbook's own.", "PATH")
+    ]
+    command: Annotated[
+        str | Sequence[Spec] | None,
+        Option("Another tool's arguments, with {base}, {out}, {scheme}, {calibration}.", "WORDS", parse=_arguments),
+    ]
+    tensor_types: Annotated[
+        Mapping[str, str] | None,
+        Option(
+            "For llama.cpp, the type of the tensors that match, as in attn_v=Q8_0. Repeatable.",
+            "PATTERN=TYPE",
+            flag="tensor-type",
+            parse=partial(pairs, "tensor-type"),
+        ),
+    ]
+    tool_options: Annotated[
+        Mapping[str, str | float | bool] | None,
+        Option(
+            "A setting of the tool, as in pure=true or group-size=64. Repeatable.",
+            "KEY=VALUE",
+            flag="tool-option",
+            parse=partial(pairs, "tool-option"),
+        ),
+    ]
+    threads: Annotated[int | None, Option("The tool's threads. Default: its own choice.", "N", 1)]
+
+
+class BuildOptions(RecipeOptions, TokenFileOptions, ReadOptions, total=False):
+    """For a calibration that is given as a recipe."""
+
+    data: Annotated[Spec | None, Option("The text, where --calibration is a recipe.", "SOURCE")]
+
+
+class QuantizeOptions(QuantizerOptions, BuildOptions, PickleOptions, RunOptions): ...
+
+
+class RunProjectOptions(ProjectOptions, total=False):
+    allow_commands: Annotated[
+        bool, Option("Trust the project for this run, as `lossbook trust` does for good.", in_file=False)
+    ]

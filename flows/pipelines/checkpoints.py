@@ -1,0 +1,100 @@
+"""The checkpoints of a model's experiment: those that were given, those in its folder, and those scored before."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from lossbook.catalog.experiments import checkpoint_of
+from lossbook.catalog.lookups import checkpoint_results
+from lossbook.flows.inputs import Inputs
+from lossbook.store.errors import InputError, LossbookError
+from lossbook.tasks.models.locate import ModelFiles
+from lossbook.tasks.models.places import open_place
+from lossbook.tasks.models.training import training_of
+
+
+@dataclass(frozen=True)
+class Known:
+    """A checkpoint whose weights have not been looked at, unless it was given."""
+
+    name: str
+    origin: str
+    step: int
+    digest: str | None = None  # as it was scored
+    is_in_folder: bool = False  # then whatever weights it has now are those of its step
+    given: ModelFiles | None = None
+
+
+class Experiments:
+    def __init__(self, inputs: Inputs, models: Sequence[ModelFiles]) -> None:
+        self._inputs, self.results = inputs, checkpoint_results(inputs.store)
+        self._scores = [row for row in self.results if row["kind"] == "score"]
+        homes = ((row, _home(row, inputs.store.root.parent)) for row in self._scores if not row["merged_from"])
+        self._names = {home: row["experiment"] for row, home in homes if home}  # as the catalog has them
+        self._given = [(model, *self.place_of(model)) for model in models]
+        self._found: dict[tuple[str, bool], list[Known]] = {}
+
+    def place_of(self, model: ModelFiles) -> tuple[str | None, int | None]:
+        """Its experiment and step. An experiment that is new, and whose name is taken, goes by its folder."""
+        own = model.origin, model.digest, model.name
+        for row in () if model.training.is_given else self._scores:
+            if (row["origin"], row["given"]["model_digest"], row["given"]["model"]) == own:  # it may have been given
+                return row["experiment"], row["step"]
+        found = checkpoint_of(model.name, model.origin, asdict(model.training))
+        if found.home and found.home not in self._names:
+            self._names[found.home] = found.home if found.experiment in self._names.values() else found.experiment
+        return self._names[found.home] if found.home else found.label, found.step
+
+    def checkpoints(self, experiment: str, like: ModelFiles) -> list[Known]:
+        """By step. From a folder it takes GGUF files if `like` is one, and else folders."""
+        if (key := (experiment, like.origin.endswith(".gguf"))) not in self._found:
+            found = {
+                (row["origin"], row["step"]): Known(body["model"], row["origin"], row["step"], body["model_digest"])
+                for row in self._scores
+                if row["experiment"] == experiment and (body := row["given"])
+            }
+            for one in self._in_folder(*key):
+                found[one.origin, one.step] = replace(found.get((one.origin, one.step), one), is_in_folder=True)
+            given = [
+                Known(model.name, model.origin, step, given=model)
+                for model, its, step in self._given
+                if its == experiment and step is not None
+            ]
+            places = {(one.origin, one.step) for one in given}
+            others = [one for place, one in found.items() if place not in places]
+            self._found[key] = sorted([*given, *others], key=lambda one: one.step)
+        return self._found[key]
+
+    def weights(self, known: Known) -> ModelFiles | None:
+        """None if those that were scored are no longer there."""
+        if known.given:
+            return known.given
+        inputs = self._inputs
+        for spec in (known.origin, str(inputs.store.root.parent / known.name)):  # the project may have moved
+            with contextlib.suppress(*() if known.is_in_folder else [InputError]):
+                if not (spec.startswith("hf:") or inputs.path(spec).exists()):
+                    continue
+                model = replace(inputs.model(spec), name=known.name)
+                if known.digest in (None, model.digest):
+                    return model
+                if known.is_in_folder:
+                    inputs.notes.append(f"{known.name} has other weights than when it was last scored. They are used.")
+                    return model
+        return None
+
+    def _in_folder(self, experiment: str, is_gguf: bool) -> Iterator[Known]:
+        homes = [Path(home) for home, name in self._names.items() if name == experiment and home.startswith("/")]
+        for path in sorted(path for home in homes for path in home.glob("*.gguf" if is_gguf else "*/")):
+            with contextlib.suppress(LossbookError), open_place(str(path), self._inputs.base) as place:
+                name, training = self._inputs.name_of(path), training_of(place)
+                self._inputs.notes += training.notes(name)
+                if (step := checkpoint_of(name, str(path), asdict(training)).step) is not None:
+                    yield Known(name, str(path), step, is_in_folder=True)
+
+
+def _home(row: dict[str, Any], project: Path) -> str | None:
+    """Format 1 has paths from the project."""
+    home = checkpoint_of(row["given"]["model"], row["origin"], row["given"].get("training", {})).home
+    return str(project / home) if home and not home.startswith("hf:") else home

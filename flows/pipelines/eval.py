@@ -1,0 +1,65 @@
+"""`eval`: each model's score on a source."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lossbook.flows.inputs import Inputs
+from lossbook.flows.options.groups import EvalOptions, Spec, checked, listed
+from lossbook.flows.pipelines.gates import check_limits, gated
+from lossbook.flows.pipelines.scores import Evaluation, at_step, data_for, named_models
+from lossbook.flows.request import Outcome, Request
+from lossbook.flows.runner import Job
+from lossbook.store.errors import InputError
+from lossbook.store.exports import check_target
+from lossbook.tasks.models.locate import ModelFiles
+from lossbook.tasks.sources.locate import Source
+
+
+def eval_request(models: Sequence[Spec | ModelFiles], data: Sequence[Spec | Source], **given: Any) -> Request:
+    options = checked(given, EvalOptions)
+    output = ScoreFile(options)
+    check_limits(options)
+
+    def jobs(inputs: Inputs) -> Iterator[Job]:
+        sources = output.checked_sources(inputs, data)
+        for model in at_step(named_models(inputs, models, listed(options.get("name"))), options):
+            for source in sources:
+                evaluation = Evaluation.of(model, data_for(inputs, model, source, options), options)
+                yield gated(evaluation.job(hand_out="out" in options), evaluation.data, options)
+
+    arguments = {"models": models, "data": data}
+    return Request(command="eval", options=options, arguments=arguments, jobs=jobs, deliver=output.write)
+
+
+class ScoreFile:
+    """What `--out` and `--unit` ask for."""
+
+    def __init__(self, options: EvalOptions) -> None:
+        out, self._unit = options.get("out"), options.get("unit") or "nats"
+        self._sums_only = options.get("sums_only")
+        self._target = None if out is None else Path(out).expanduser().absolute()
+        if out is None and self._unit != "nats":
+            raise InputError("--unit is for the file that --out writes. Add --out, or drop --unit.")
+        if self._target and self._sums_only and self._target.suffix.lower() == ".safetensors":
+            raise InputError("--sums-only keeps no per-token values for a matrix. Write .parquet, or drop it.")
+
+    def checked_sources(self, inputs: Inputs, data: Sequence[Spec | Source]) -> list[Source]:
+        sources = list({source.name: source for source in map(inputs.source, data)}.values())
+        if not sources:
+            raise InputError("No source was given. Name one with --data.")
+        if self._target:
+            read = tuple(file for source in sources for file in source.files)
+            check_target(inputs.output(self._target), (".parquet", ".safetensors"), inputs=read)
+        return sources
+
+    def write(self, outcome: Outcome) -> None:
+        if self._target and not outcome.failures:
+            from lossbook.tasks.scoring.score_files import write_scores
+
+            scores = [(result.row, outcome.record(result)) for result in outcome.of_kind("score")]
+            if self._sums_only:  # a score that was cached may have its tokens too
+                scores = [(row, replace(record, pieces=[])) for row, record in scores]
+            kl = {one.row["score_id"]: outcome.record(one).pieces[0] for one in outcome.of_kind("comparison")}
+            write_scores(outcome.store, scores, kl, self._target, self._unit)

@@ -1,0 +1,208 @@
+"""`filter`: the rows of a source that a model, two models or a SQL condition choose."""
+
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from lossbook.catalog.conditions import check_condition, rows_where
+from lossbook.catalog.lookups import current_of_kind
+from lossbook.flows.inputs import Inputs
+from lossbook.flows.options.groups import FilterOptions, SelectOptions, Spec, TraceOptions, checked, pick
+from lossbook.flows.pipelines.scores import Evaluation, data_for
+from lossbook.flows.pipelines.windows import EvalData
+from lossbook.flows.request import Outcome, Request
+from lossbook.flows.runner import Job, Runner
+from lossbook.store.errors import InputError
+from lossbook.store.exports import check_target
+from lossbook.store.keys import digest_of
+from lossbook.store.records import Record
+from lossbook.store.runs import Entry
+from lossbook.store.watch import Watch
+from lossbook.tasks.models.locate import ModelFiles
+from lossbook.tasks.sources.counts import counted
+from lossbook.tasks.sources.formats import format_of
+from lossbook.tasks.sources.locate import Source, locate_source
+
+SUFFIXES = (".jsonl", ".json", ".parquet", ".csv", ".tsv")
+REPORTED = "file score_id reference_score_id documents kept unscored lowest highest highest_ratio"
+
+
+def filter_request(
+    model: Spec | ModelFiles, data: Spec | Source, out: Spec, reference: Spec | ModelFiles | None = None, **given: Any
+) -> Request:
+    options = checked(given, FilterOptions)
+    check_rule(options, has_reference=reference is not None)
+
+    def jobs(inputs: Inputs) -> Iterator[Job]:
+        models = [inputs.model(one) for one in (model, reference) if one is not None]
+        yield filter_job(inputs, models, inputs.source(data), out, options)
+
+    arguments = {"model": model, "reference": reference, "data": data, "out": out}
+    return Request(command="filter", options=options, arguments=arguments, jobs=jobs)
+
+
+def selections_of(outcome: Outcome) -> list[dict[str, Any]]:
+    return [
+        {name: one.body.get(name) for name in REPORTED.split()}
+        | {"digest": one.digest, "cached": one.cached, "warnings": one.body["warnings"]}
+        for one in outcome.entries
+        if one.kind == "selection"
+    ]
+
+
+def check_rule(options: SelectOptions, *, has_reference: bool) -> None:
+    rule: dict[str, Any] = dict(pick(options, SelectOptions))
+    if not rule:
+        raise InputError("Say which rows to keep, with --keep, --where, --min-/--max-perplexity or -percentile.")
+    if has_reference and not rule.keys() & {"keep", "where"}:
+        raise InputError("The bounds are on the model's own perplexity. Add --keep or --where, or drop --reference.")
+    if "keep" in rule and (type(rule["keep"]) not in (int, float) or not 0 < rule["keep"] <= 100):
+        raise InputError(f"--keep is {rule['keep']!r}. Give a percentage above 0, and up to 100.")
+    if "where" in rule:
+        check_condition(str(rule["where"]))
+    for name, top in (("perplexity", float("inf")), ("percentile", 100)):
+        low, high = rule.get(f"min_{name}", 0), rule.get(f"max_{name}")
+        if not 0 <= low <= (top if high is None else high) <= top:
+            raise InputError(f"No {name} lies from {low} to {high}. Give 0 <= --min-{name} <= --max-{name} <= {top}.")
+
+
+def filter_job(inputs: Inputs, models: list[ModelFiles], source: Source, out: Spec, options: FilterOptions) -> Job:
+    """`models` are the model, and its reference if it has one."""
+    target = inputs.output(out)
+    check_target(target, SUFFIXES, inputs=source.files)
+    scoring = pick({"protocol": "documents", **options}, TraceOptions)
+    data = data_for(inputs, models[0], source, scoring)
+    if data.ids:
+        raise InputError(f"{source.name} holds tokens, and filtering writes rows of text. Give the text itself.")
+    if data.protocol.reads == "stream":
+        raise InputError("Filtering needs text scored by document. Use --protocol documents, rolling or responses.")
+    scoring["length"] = min(data_for(inputs, one, source, scoring).options["length"] or 0 for one in models)
+    evaluations = [Evaluation.of(one, data_for(inputs, one, source, scoring), scoring) for one in models]
+    selection = _Selection(inputs, evaluations, target, dict(pick(options, SelectOptions)), options.get("force", False))
+    dry_run = options.get("dry_run", False)
+
+    def work(runner: Runner) -> list[Entry]:
+        if len(evaluations) > 1:
+            _require_same_text(runner, evaluations)
+        entries = [entry for one in evaluations for entry in one.job().work(runner)]
+        scores = [entry for entry in entries if entry.kind == "score"]
+        if not all(entry.record_id for entry in scores) or (dry_run and not selection.earlier(scores)):
+            runner.notes += [f"Would write {target}."] if dry_run else []
+            return entries
+        records = {record.id: record for record in list(runner.records.values())}
+        entry = selection.entry(runner, scores, [records[str(one.record_id)] for one in scores])
+        runner.notes += entry.body["warnings"]
+        return [*entries, entry]
+
+    return replace(evaluations[0].job(), work=work)
+
+
+def _require_same_text(runner: Runner, evaluations: list[Evaluation]) -> None:
+    """Only `rolling` scores all of a document. The others leave out a first token and an end, which tokenizers move."""
+    windows = [one.data.windows(runner) for one in evaluations]
+    protocol = evaluations[0].data.options["protocol"]
+    if protocol != "rolling" and not windows[-1].record.pending and windows[0].setting != windows[1].setting:
+        remedy = (
+            "Give --protocol rolling" if protocol == "documents" else "If they share a vocabulary, give --tokenizer"
+        )
+        raise InputError(
+            f"{' and '.join(one.model.name for one in evaluations)} make different tokens of the text, so in the "
+            f"protocol {protocol} their losses are not of the same part of it. {remedy}."
+        )
+
+
+@dataclass
+class _Selection:
+    """Not a step, which would keep a copy of the corpus. Its entry is its lineage, and says if it is up to date."""
+
+    inputs: Inputs
+    evaluations: list[Evaluation]
+    target: Path
+    rule: dict[str, Any]
+    force: bool
+
+    def __post_init__(self) -> None:
+        self._writing = threading.Lock()  # the plan, the look-ahead and the flow all run a job
+        self._made: dict[str, Entry] = {}
+
+    @cached_property
+    def _slot(self) -> str:
+        return digest_of(["selection", self.inputs.origin_of(self.target)])
+
+    def entry(self, runner: Runner, scores: list[Entry], records: list[Record]) -> Entry:
+        with self._writing:
+            if (key := self._key(scores)) not in self._made:
+                self._made[key] = self.earlier(scores) or self._write(runner, scores, records)
+            return self._made[key]
+
+    def earlier(self, scores: list[Entry]) -> Entry | None:
+        body = {} if self.force else current_of_kind(self.inputs.store, "selection").get(self._slot, {})
+        if body.get("key") == self._key(scores) and self.target.is_file() and body["digest"] == self._digest():
+            return Entry(kind="selection", slot=self._slot, digest=body["digest"], cached=True, body=body)
+        return None
+
+    def _key(self, scores: list[Entry]) -> str:
+        data = self.evaluations[0].data
+        return digest_of([[one.record_id for one in scores], data.source.digest, data.reading, repr(self.rule)])
+
+    def _digest(self) -> str:
+        """As a source, so that the lineage of whatever is made from the file goes on through it."""
+        return locate_source(str(self.target), base=self.inputs.base).digest
+
+    def _write(self, runner: Runner, scores: list[Entry], records: list[Record]) -> Entry:
+        runner.need(*(record.output for record in records))
+        data, warnings = self.evaluations[0].data, list[str]()
+        watch = Watch(data.source.hashed)  # the rows are read again, and must be those that were scored
+        counts = _write_chosen(runner, data, records, self.rule, self.target, warnings.append, watch)
+        if counts["unscored"]:
+            warnings.append(counted(counts["unscored"], "{row|rows} with nothing to score {was|were} left out."))
+        if data.options.get("limit") == counts["documents"]:
+            warnings.append(f"With --limit, no row after the first {counts['documents']:,} documents was written.")
+        roles = ("score", "reference_score")
+        parents = {"source": data.source.digest} | {role: one.digest for role, one in zip(roles, scores, strict=False)}
+        body = {
+            "name": self.inputs.name_of(self.target),
+            "file": self.inputs.origin_of(self.target),
+            "digest": (digest := self._digest()),
+            "key": self._key(scores),
+            "rule": {name: str(value) for name, value in self.rule.items()},
+            "parents": parents,
+            "warnings": sorted({*warnings, *(text for one in scores for text in one.body.get("warnings", ()))}),
+        }
+        ids = {f"{role}_id": one.body["score_id"] for role, one in zip(roles, scores, strict=False)}
+        return Entry(kind="selection", slot=self._slot, digest=digest, body=body | ids | counts)
+
+
+def _write_chosen(
+    runner: Runner,
+    data: EvalData,
+    records: list[Record],
+    rule: dict[str, Any],
+    target: Path,
+    note: Callable[[str], None],
+    watch: Watch,
+) -> dict[str, Any]:
+    import numpy as np
+
+    from lossbook.tasks.scoring.selection import document_figures, ranking, select
+    from lossbook.tasks.sources.row_writer import document_values, write_rows
+    from lossbook.tasks.tokenization.chat.documents import is_example
+
+    figures = document_figures(runner.cache.store, *(record.output for record in records))
+    source, reading, count, meets = data.source, data.reading, len(figures["document"]), None
+    is_document = (lambda row: is_example(row, reading)) if data.protocol.reads == "examples" else None
+    if "where" in rule:
+        rows = document_values(source, reading, is_document, count)
+        is_typed = not any(format_of(file) in ("csv", "tsv") for file in source.files)
+        meets = np.isin(figures["document"], rows_where(rule["where"], rows, figures, is_typed=is_typed))
+    chosen = select(figures, rule, meets)
+    kept = write_rows(source, reading, chosen.__getitem__, target, is_document, note, count)
+    watch.check()
+    found = {"documents": count, "kept": kept, "unscored": int(np.isnan(ranking(figures)).sum())}
+    spans = {"lowest": ("perplexity", np.min), "highest": ("perplexity", np.max), "highest_ratio": ("ratio", np.max)}
+    return found | {
+        name: float(end(figures[figure][chosen])) for name, (figure, end) in spans.items() if kept and figure in figures
+    }

@@ -1,0 +1,244 @@
+"""From a model and its windows to a score, and to the entries that name it."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from lossbook.flows.inputs import Inputs, model_entries, name_entry
+from lossbook.flows.options.groups import LoadOptions, Spec, StepOptions, TraceOptions
+from lossbook.flows.pipelines.tokenizer_check import tokenizer_warnings
+from lossbook.flows.pipelines.windows import EvalData, Windows
+from lossbook.flows.runner import Job, Runner
+from lossbook.store.artifacts import Stored
+from lossbook.store.errors import InputError
+from lossbook.store.keys import digest_of
+from lossbook.store.records import Record
+from lossbook.store.runs import Entry
+from lossbook.store.steps import Call
+from lossbook.tasks.engines.options import Value, engine_options, options_for
+from lossbook.tasks.engines.scorer import DEFAULT_ENGINE, LLAMA_CPP, EngineSpec
+from lossbook.tasks.models import loaded
+from lossbook.tasks.models.engine_spec import engine_for, engine_spec, llama_spec
+from lossbook.tasks.models.locate import ModelFiles
+from lossbook.tasks.models.placement import Placement, resolve_dtype
+from lossbook.tasks.models.training import MAX_STEP
+from lossbook.tasks.sources.locate import Source
+from lossbook.tasks.steps.scores import score, summarize
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """One model on one source."""
+
+    model: ModelFiles
+    dtype: str
+    placement: Placement
+    data: EvalData
+    engine: EngineSpec = DEFAULT_ENGINE
+    engine_options: dict[str, Value] = field(default_factory=dict)  # those that were given and can move its result
+    unused: tuple[str, ...] = ()  # flags that were given, and are for the other engine
+
+    @classmethod
+    def of(cls, model: ModelFiles, data: EvalData, options: LoadOptions, dtype: str | None = None) -> "Evaluation":
+        """`dtype` goes before that of the data's options."""
+        asked, given = data.options.get("engine"), engine_options(data.options.get("engine_options") or {})
+        if asked != LLAMA_CPP and (stray := options_for(LLAMA_CPP, given)):
+            raise InputError(f"The engine option {min(stray)} is for llama.cpp. Add --engine llama.cpp, or drop it.")
+        name, placement = engine_for(model, asked), placement_of(options)
+        own = options_for(name, given)
+        unused = [f"--engine-option {key}" for key in given if key not in own]
+        if name == LLAMA_CPP:
+            threads = int(own.pop("threads", 0)) or None
+            model, placement = replace(model, libraries=()), replace(placement, threads=threads)
+            engine, dtype = llama_spec(own, placement.device), "float32"  # that of its activations and logits
+            # A GPU's kernels give other numbers than the CPU's, so they have a row of their own, even by default.
+            if layers := own.pop("gpu_layers", "all" if "gpus" in dict(engine.settings) else 0):
+                own["gpu_layers"] = layers
+            flags = {**data.options, **options, "device": placement.device not in (None, "cpu")}
+            idle = ("dtype", "batch_tokens", "max_memory", *(() if "gpus" in dict(engine.settings) else ["device"]))
+            unused += [f"--{flag}".replace("_", "-") for flag in idle if flags.get(flag)]
+        else:
+            model.require_window(data.options["length"] or 0)
+            dtype = dtype_for(model, placement, dtype or data.options.get("dtype"))
+            model = replace(model, allow_hub_kernels=bool(options.get("allow_hub_kernels")))
+            engine = engine_spec(model, dtype, own)
+            unused += ["--engine llama.cpp"] if asked == LLAMA_CPP else []
+        how: dict[str, Any] = {"engine": engine, "engine_options": own, "unused": tuple(unused)}
+        return cls(model=model, dtype=dtype, placement=placement, data=data, **how)
+
+    @property
+    def unused_notes(self) -> list[str]:
+        why = "" if self.model.gguf_file else ", as it is not a GGUF file"
+        text = f"{self.model.name} is scored by {self.engine.name}{why}. No effect on it: {', '.join(self.unused)}."
+        return [text] if self.unused else []
+
+    @property
+    def how(self) -> dict[str, Any]:
+        """The arguments of every step that runs the model."""
+        return {"model": self.model, "dtype": self.dtype, "placement": self.placement, "engine": self.engine}
+
+    @property
+    def names(self) -> dict[str, Any]:
+        """What tells one row of `perplexity` from another. A model in memory has no place, but may have a step."""
+        return (self.model.training.body if self.model.digest in loaded.in_memory else {}) | {
+            "model": self.model.name,
+            "dataset": self.data.source.name,
+            "protocol": self.data.options["protocol"],
+            "length": self.data.options["length"],
+            "options": self.data.variations | ({"engine_options": self.engine_options} if self.engine_options else {}),
+            "dtype": self.dtype,
+            **({"engine": LLAMA_CPP} if self.engine.name == LLAMA_CPP else {}),
+        }
+
+    @property
+    def digests(self) -> dict[str, str]:
+        return {
+            "model_digest": self.model.digest,
+            "tokenizer_digest": self.data.tokenizer.digest,
+            "dataset_digest": self.data.source.digest,
+        }
+
+    @property
+    def origins(self) -> dict[str, str]:
+        """Where the things that `names` has came from. Rows from different places never replace each other."""
+        tokenizer = {"tokenizer": self.data.tokenizer.origin} if self.data.options.get("tokenizer") else {}
+        return {"model": self.model.origin, "dataset": self.data.source.origin, **tokenizer}
+
+    @property
+    def slot(self) -> str:
+        return digest_of(["score", self.names])
+
+    def job(self, *, hand_out: bool = False) -> Job:
+        """With `hand_out`, the per-token values must be there afterwards."""
+
+        def work(runner: Runner) -> list[Entry]:
+            runner.notes += self.unused_notes
+            windows = self.data.windows(runner, lambda shards, _, trim: self._losses(runner, shards, trim))
+            return self.score(runner, windows, hand_out=hand_out)[1]
+
+        return Job(
+            label=f"{self.model.name} on {self.data.source.name}", work=work, slot=self.slot, inputs=self.digests
+        )
+
+    def score(self, runner: Runner, windows: Windows, *, hand_out: bool = False) -> tuple[Record, list[Entry]]:
+        """Score the shards that are missing. Return the score's record, and the entries that name it."""
+        per_token = not self.data.options.get("sums_only")
+        with windows.naming_a_bad_one(runner), self.summing(runner, windows):
+            losses = self._losses(runner, windows.record.pieces, windows.trim)
+        summarized = partial(self._summary, windows, [record.output for record in losses])
+        if not per_token:
+            runner.look_up(summarized(per_token=True), summarized(per_token=False))
+        summary = runner(summarized(per_token=per_token or runner.has(summarized(per_token=True))))
+        runner.need(*(summary.made if per_token else [summary.output]) if hand_out else ())
+        # Not by `note`, which in a comparison would make them the other model's warnings too.
+        own = [f"{self.model.name}: {note}" for record in losses for note in record.details.get("notes", ())]
+        runner.notes += dict.fromkeys(own)
+        if losses[0].details.get("head") == "own logits":
+            runner.notes.append(f"{self.model.name}: the tiled head failed its check, so its own logits were used.")
+        given = (*self.model.notes, *self.data.tokenizer.notes, *self.data.source.notes)
+        if self.engine.name == LLAMA_CPP:
+            own += tokenizer_warnings(runner, self.model, self.data, windows)
+        own += self.model.training.notes(self.model.name)
+        body = self.names | self.digests | self.model.training.body | runner.warnings(*own, *given)
+        body |= {
+            "score_id": summary.facts["score_id"],
+            "origins": self.origins,
+            "setting": windows.setting,
+            "device": losses[-1].details.get("device"),
+            "seconds": round(sum(record.seconds for record in losses), 3),
+        }
+        body |= {"columns": windows.columns} if windows.columns else {}
+        entry = Entry(
+            kind="score",
+            slot=self.slot,
+            digest=summary.output.digest,
+            record_id=summary.id,
+            cached=runner.is_hit(summary, *losses),
+            body=body,
+        )
+        inputs = [name_entry(named, named.name) for named in self.data.inputs]
+        return summary, [*model_entries(self.model), *inputs, entry]
+
+    def summing(self, runner: Runner, windows: Windows) -> contextlib.AbstractContextManager[None]:
+        """For a pass of the model over the windows: its score is summed up as the losses come."""
+        if self.data.options.get("sums_only"):
+            return contextlib.nullcontext()
+        scoring = score(shards=windows.record.pieces, trim=windows.trim, per_token=True, **self.how)
+        return runner.feeding(partial(self._summary, windows), scoring)
+
+    def _summary(self, windows: Windows, losses: list[Stored], per_token: bool = True) -> Call:
+        return summarize(
+            model=replace(self.model, stored=()),  # only its digest is needed
+            windows=windows.record.output,
+            shards=windows.record.pieces,
+            losses=losses,
+            documents=windows.documents,
+            vocabulary=windows.vocabulary.table,
+            dtype=self.dtype,
+            trim=windows.trim,
+            per_token=per_token,
+            engine=self.engine,
+        )
+
+    def _losses(self, runner: Runner, shards: list[Stored], trim: int | None) -> list[Record]:
+        scoring = partial(score, trim=trim, **self.how)
+        if not self.data.options.get("sums_only"):
+            return runner.each(scoring(shards=shards, per_token=True))
+        # A shard whose per-token values are cached has its sums among them.
+        runner.look_up(*(either := [scoring(shards=shards, per_token=per_token) for per_token in (False, True)]))
+        lean, full = (call.split() for call in either)
+        is_full = [not runner.has(one) and runner.has(other) for one, other in zip(lean, full, strict=True)]
+        found = {}
+        for per_token in sorted(set(is_full), reverse=True):  # the hits first, as a plan looks no further than a miss
+            some = [shard for shard, flag in zip(shards, is_full, strict=True) if flag == per_token]
+            found[per_token] = iter(runner.each(scoring(shards=some, per_token=per_token)))
+        return [next(found[flag]) for flag in is_full]
+
+
+def placement_of(options: LoadOptions) -> Placement:
+    return Placement.of(str(options.get("device") or "auto"), options.get("batch_tokens"), options.get("max_memory"))
+
+
+def dtype_for(model: ModelFiles, placement: Placement, asked: object) -> str:
+    if model.digest not in loaded.in_memory:
+        return resolve_dtype(str(asked or ""), placement.device, model.checkpoint_dtype)
+    if asked not in (None, model.checkpoint_dtype):  # it runs as it is
+        raise InputError(f"{model.name} is in memory in {model.checkpoint_dtype}. Convert it, or drop dtype.")
+    return str(model.checkpoint_dtype)
+
+
+def data_for(inputs: Inputs, model: ModelFiles, source: Source, options: TraceOptions) -> EvalData:
+    tokenizer = inputs.tokenizer_for(model, options.get("tokenizer"))
+    inputs.notes += tokenizer.notes
+    data = EvalData.resolve(source, tokenizer, options, model=model.name, context=model.context)
+    if options.get("length") or data.options["protocol"] == "rows" or model.declared_context in (None, model.context):
+        return data
+    # Scaled RoPE allows longer windows, but the default stays within the context that the config declares.
+    return EvalData.resolve(source, tokenizer, options, model=model.name, context=model.declared_context)
+
+
+def named_models(inputs: Inputs, specs: Sequence[Spec | ModelFiles], names: Sequence[str]) -> list[ModelFiles]:
+    if not specs:
+        raise InputError("No model was given. Name a Hub id, a folder or a .gguf file.")
+    if names and len(names) != len(specs):
+        raise InputError(f"There are {len(specs)} models and {len(names)} names. Give one --name for each, in order.")
+    if len(set(names)) < len(names) or not all(name.strip() for name in names):
+        raise InputError("Each --name must be different, and not empty, or one row would replace another.")
+    models = [inputs.model(spec) for spec in specs]
+    return [replace(model, name=name) for model, name in zip(models, names, strict=True)] if names else models
+
+
+def at_step(models: list[ModelFiles], options: StepOptions) -> list[ModelFiles]:
+    """The models with the experiment and the step that were given."""
+    experiment, step = options.get("experiment"), options.get("step")
+    if step is not None and len(models) > 1:
+        raise InputError(f"There are {len(models)} models and one step. Score each by itself, or drop the step.")
+    if step is not None and not 0 <= step <= MAX_STEP:
+        raise InputError(f"The step is {step}. Give a whole number from 0 to {MAX_STEP}.")
+    if experiment is not None and not (isinstance(experiment, str) and experiment.strip() and experiment.isprintable()):
+        raise InputError(f"The experiment is {experiment!r}. Give a name, as one line of text.")
+    given: dict[str, Any] = {"experiment": experiment} if experiment else {}
+    given |= {} if step is None else {"step": step}
+    return [replace(one, training=replace(one.training, **given, is_given=True)) if given else one for one in models]

@@ -1,1 +1,0 @@
-"""The session, the runner that carries out jobs, planning and progress."""

@@ -1,1 +1,0 @@
-"""The sequences of steps that jobs share."""
