@@ -9,6 +9,7 @@ import subprocess
 import sys
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -41,7 +42,7 @@ class Witness(TrainerCallback):
         self.logs.append(dict(logs))
 
 
-def trained(*callbacks, lora=False, **settings):
+def trained(*callbacks, lora=False, optimizer=None, **settings):
     set_seed(0)
     model = AutoModelForCausalLM.from_pretrained("alpha", attention_dropout=0.3)
     if lora:
@@ -58,6 +59,7 @@ def trained(*callbacks, lora=False, **settings):
         eval_dataset={"a": rows[:2], "b": rows[2:4]} if "eval_strategy" in settings else None,
         processing_class=AutoTokenizer.from_pretrained("alpha", pad_token="</s>"),
         callbacks=[witness := Witness(), *callbacks],
+        optimizers=(optimizer and optimizer(model.parameters()), None),
     )
     trainer.train()
     return trainer, witness
@@ -112,6 +114,63 @@ def test_it_chooses_the_best_model_and_a_fault_costs_one_point(project, in_ci, m
     assert lossbook.connect().execute(CURVE).fetchall() == [
         ("mine", 2, pytest.approx(math.exp(trainer.state.best_metric)))
     ]
+
+
+@pytest.mark.parametrize(
+    ("metric", "settings"),
+    [("lossbook_perplexity", {}), ("eval_lossbook_bits_per_byte", {}), ("lossbook_loss", {"greater_is_better": True})],
+)
+def test_a_metric_that_would_keep_the_worst_checkpoint_stops_training_before_its_first_step(project, metric, settings):
+    witness = Witness()
+    with pytest.raises(lossbook.InputError, match="greater_is_better=False"):
+        trained(lossbook.LossbookCallback(TEXTS, length=16), witness, metric_for_best_model=metric, **settings)
+    assert witness.seen == []
+
+
+class ScheduleFree(torch.optim.SGD):
+    """Its weights for evaluation are other ones, and the way back to those for training rounds."""
+
+    is_training = True
+
+    def __init__(self, weights):
+        super().__init__(weights, lr=0.01)
+
+    def switch(self, is_training):
+        if self.is_training != is_training:
+            self.is_training = is_training
+            for weight in self.param_groups[0]["params"]:
+                weight.detach().mul_(1 / 0.7 if is_training else 0.7)
+
+    def train(self):
+        self.switch(True)
+
+    def eval(self):
+        self.switch(False)
+
+
+def test_a_schedule_free_optimizer_is_scored_at_the_trainers_weights_and_trains_as_without(project):
+    settings = {"optimizer": ScheduleFree, "max_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
+    _, expected = trained(**settings)
+    trainer, witness = trained(lossbook.LossbookCallback(TEXTS, length=16, every=1), **settings)
+    assert witness.seen == expected.seen and not trainer.optimizer.optimizer.is_training
+    evaluated = lossbook.evaluate(trainer.model, TEXTS, tokenizer=trainer.processing_class, length=16)
+    assert figures_of(witness.logs)[-1] == pytest.approx(evaluated.perplexity, rel=1e-6)
+
+
+@pytest.mark.parametrize("experiment", [None, "search"])
+def test_each_trial_of_a_search_has_its_own_rows(project, monkeypatch, experiment):
+    monkeypatch.setattr("transformers.integrations.hp_params", lambda trial: {})  # it asks for optuna
+    monkeypatch.setattr(Trainer, "_hp_search_setup", lambda self, trial: setattr(self, "_trial", trial))
+    monkeypatch.setattr(Trainer, "_report_to_hp_search", lambda *_: None)
+    trainer, _ = trained(max_steps=1)
+    trainer.add_callback(lossbook.LossbookCallback(TEXTS, length=16, experiment=experiment))
+    trainer.hp_search_backend = "optuna"
+    for number in range(2):
+        trainer.optimizer = trainer.lr_scheduler = None
+        trainer.train(trial=SimpleNamespace(number=number))
+    curve = lossbook.connect().execute(CURVE).fetchall()
+    assert [row[:2] for row in curve] == [(f"{'search/' if experiment else ''}run-{number}", 1) for number in range(2)]
+    assert curve[0][2] != curve[1][2]
 
 
 def test_bad_options_and_sharded_weights_fail_before_the_first_step(project):

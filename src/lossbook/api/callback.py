@@ -6,10 +6,11 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Unpack
 
 import torch
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import CallbackHandler
 
 from lossbook.api.calls import InMemory
@@ -48,12 +49,15 @@ class LossbookCallback(TrainerCallback):
         self._options, self._experiment, self._every = options, experiment, every
         self._is_training = False
         self._last: tuple[int, Figures] | None = None
+        self._trial: Path | None = None  # its folder within `output_dir`, in a hyperparameter search
         self._told: set[str] = set()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         """Read and tokenize the data, so that a wrong option or row costs no training."""
         self._is_training, self._last = True, None
         _refuse_split(args, parts["model"])
+        self._refuse_greater_is_better(args)
+        self._trial = _trial_folder(args) if state.is_hyper_param_search else None
         _from_first_process(state, lambda: self._score(args, state.global_step, parts, prepare_only=True))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
@@ -76,6 +80,15 @@ class LossbookCallback(TrainerCallback):
         self.on_save(args, state, control, **parts)
         self._is_training = False
 
+    def _refuse_greater_is_better(self, args: Any) -> None:
+        """The Trainer assumes it for any name that does not end in `loss`."""
+        ours = {f"lossbook_{key}{name}" for key in self._data for name in ("loss", *LOGGED)}
+        if args.greater_is_better and (args.metric_for_best_model or "").removeprefix("eval_") in ours:
+            raise InputError(
+                f"A lower {args.metric_for_best_model} is better, but the Trainer would keep the checkpoint with the "
+                "highest. Give TrainingArguments greater_is_better=False."
+            )
+
     def _figures(self, args: Any, state: Any, control: Any, parts: dict[str, Any]) -> Figures:
         step = state.global_step
         if self._is_training and self._last and self._last[0] == step:  # as with several eval datasets
@@ -83,11 +96,18 @@ class LossbookCallback(TrainerCallback):
         if not self._is_training and args.load_best_model_at_end and state.best_model_checkpoint:
             step = state.best_global_step  # its weights have been put back
         _refuse_split(args, parts["model"])
-        figures = _from_first_process(state, lambda: self._score(args, step, parts))
+
+        def score() -> Figures:
+            with _evaluation_weights(parts.get("optimizer")):
+                return self._score(args, step, parts)
+
+        figures = _from_first_process(state, score)
         self._last = step, figures
         logs = figures | ({} if state.epoch is None else {"epoch": state.epoch})
         state.log_history.append(logs | {"step": state.global_step})
-        if handler := _handler():  # not `Trainer.log`, which would cancel this step's own line
+        # TensorBoard, W&B and the like come before us and listen only to `on_log`, so they have already sent the
+        # Trainer's figures. `Trainer.log` would cancel this step's own line.
+        if handler := _caller(CallbackHandler):
             handler.call_event("on_log", args, state, control, logs=logs)
         return figures
 
@@ -109,10 +129,13 @@ class LossbookCallback(TrainerCallback):
         tokenizer = self._options.get("tokenizer") or parts.get("processing_class")
         if tokenizer is None:
             raise InputError("The Trainer has no processing_class. Give LossbookCallback a tokenizer.")
+        folder, experiment = Path(args.output_dir), self._experiment
+        if self._trial:
+            folder, experiment = folder / self._trial, experiment and f"{experiment}/{self._trial}"
         with InMemory() as objects, _borrowed(parts["model"]):
             options = objects.options({**self._options, "tokenizer": getattr(tokenizer, "tokenizer", tokenizer)})
-            model, at = objects.model(parts["model"], None), StepOptions(experiment=self._experiment, step=step)
-            request = partial(step_request, model, objects.data(data), args.output_dir, at, **options)
+            model, at = objects.model(parts["model"], None), StepOptions(experiment=experiment, step=step)
+            request = partial(step_request, model, objects.data(data), folder, at, **options)
             outcome = execute(request(prepare_only=prepare_only))
         replace(outcome, notes=[note for note in outcome.notes if note not in self._told]).or_raise()
         self._told.update(outcome.notes)
@@ -166,12 +189,35 @@ def _borrowed(model: torch.nn.Module) -> Iterator[None]:
                 buffer.detach().copy_(before)
 
 
-def _handler() -> Any:
-    """What is calling us. A callback is given no other way to TensorBoard, W&B and the like.
+@contextlib.contextmanager
+def _evaluation_weights(optimizer: Any) -> Iterator[None]:
+    """A schedule-free optimizer trains at one point and is evaluated at another, as the Trainer does it."""
+    while hasattr(optimizer, "optimizer"):  # accelerate's and DeepSpeed's wrappers
+        optimizer = optimizer.optimizer
+    if not callable(getattr(optimizer, "eval", None)):
+        yield
+        return
+    weights = (weight for group in optimizer.param_groups for weight in group["params"])
+    copies = [(weight, weight.detach().to("cpu", copy=True)) for weight in weights]
+    optimizer.eval()
+    try:
+        yield
+    finally:
+        if not all(torch.equal(weight.cpu(), before) for weight, before in copies):
+            optimizer.train()
+            for weight, before in copies:  # the way there and back rounds
+                weight.detach().copy_(before)
 
-    They come before it and listen only to `on_log`, so they have sent a `logs` or `metrics` before it can add to them.
-    """
+
+def _trial_folder(args: Any) -> Path:
+    """Where the Trainer saves this trial's checkpoints, such as `run-3`."""
+    trainer = _caller(Trainer)
+    return Path(trainer._get_output_dir(trainer._trial)).relative_to(args.output_dir)
+
+
+def _caller(kind: type) -> Any:
+    """The object of this kind that is calling us. A callback is given neither its Trainer nor the other callbacks."""
     frame = inspect.currentframe()
-    while frame and frame.f_code is not CallbackHandler.call_event.__code__:
+    while frame and not isinstance(frame.f_locals.get("self"), kind):
         frame = frame.f_back
     return frame and frame.f_locals["self"]
