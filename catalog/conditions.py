@@ -1,10 +1,8 @@
 """A user's SQL condition on a source's rows and their figures."""
 
 import itertools
-import json
 import re
-import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +12,17 @@ from lossbook.catalog.publish import OFFLINE
 from lossbook.catalog.queries import lock_down
 from lossbook.store.errors import InputError
 
-# Every row decides the types, an object is never taken for a map, and no order of day and month is guessed.
-LOAD = """
-    CREATE TABLE source_row AS FROM read_json(
-        ?, format = 'newline_delimited', sample_size = -1, maximum_object_size = ?, map_inference_threshold = -1,
-        field_appearance_threshold = 0, dateformat = 'iso', timestampformat = 'iso'
-    )
-"""
-NUMBER, META = "_lossbook_row", "_lossbook_meta"
-TEXT_HINT = "\nOne cell that is no number makes its column text. In TRY_CAST(column AS DOUBLE) such cells are NULL."
+NUMBER = "_lossbook_row"
 WHOLE = r"(0|[1-9]\d*)"  # 007 is text
-NUMERIC = {"HUGEINT": rf"(-?{WHOLE})?", "DOUBLE": rf"(-?({WHOLE}(\.\d*)?|\.\d+)([eE][-+]?\d+)?)?"}
+DAY, TIME = r"\d{4}-\d\d-\d\d", r"[T ]\d\d:\d\d(:\d\d(\.\d+)?)?"
+# What a column of text is taken for, if all of its cells are so spelled. DuckDB would also make a time of 3:16.
+DATES = {"DATE": DAY, "TIMESTAMP": rf"{DAY}({TIME}(Z|[-+]\d\d(:?\d\d)?)?)?"}
+CELLS = DATES | {
+    "BOOLEAN": "(?i)true|false",
+    "BIGINT": rf"-?{WHOLE}",
+    "HUGEINT": rf"-?{WHOLE}",
+    "DOUBLE": rf"(?i)[-+]?(({WHOLE}(\.\d*)?|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)",
+}
 
 
 def check_condition(condition: str) -> None:
@@ -34,52 +32,42 @@ def check_condition(condition: str) -> None:
         raise InputError(f"--where is not one SQL condition: {error}\nWrite it as in \"domain = 'code'\".") from None
 
 
-def rows_where(
-    condition: str, rows: Iterable[Mapping[str, Any]], figures: Mapping[str, Any], *, is_typed: bool
-) -> list[int]:
+def mentions(condition: str, name: str) -> bool:
+    """Whether it may use the column, by its name or with all the others. 'lang' in `meta ->> 'lang'` is no name."""
+    word = re.escape(name.replace('"', '""'))
+    pattern = rf"(?<!\w)((?!(?<='){word}'){word}(?!\w)|columns\s*\(|source_row(?![\w.]))"
+    return bool(name and re.search(pattern, condition, re.IGNORECASE))
+
+
+def rows_where(condition: str, rows: Path, figures: Mapping[str, Any], untyped: Mapping[str, str]) -> list[int]:
     """The numbers of the rows that meet it. `figures` are arrays, with NaN for NULL, and `document` among them.
 
-    Unless the source `is_typed`, as a CSV file is not, a column with nothing but numbers is taken as numbers.
+    `rows` is a parquet file in a scratch folder. `untyped` names its columns that came from "csv" or "json".
     """
     import pyarrow as pa
+    import pyarrow.parquet as pq
 
-    names: dict[str, bool] = {}  # only the columns that it may name are loaded, which spares most of the text
-    with_meta = _mentions(condition, "meta")
-    with tempfile.TemporaryDirectory(prefix="lossbook-") as folder:
-        file, longest = Path(folder, "rows.jsonl"), 1 << 24
-        with file.open("w") as lines:
-            for number, row in enumerate(rows):
-                names |= {name: _mentions(condition, name) for name in row.keys() - names.keys()}
-                used = {name: value for name, value in row.items() if names[name]}
-                used |= {META: json.dumps(row)} if with_meta else {}
-                longest = max(longest, lines.write(json.dumps(used | {NUMBER: number}) + "\n"))
-        _refuse_alike(sorted(name for name in names if names[name]))
-        with duckdb.connect(config=OFFLINE | {"temp_directory": folder}) as connection:
-            try:
-                connection.execute(LOAD, [str(file), longest])
-                _retype(connection, is_typed=is_typed)
-                if with_meta and "meta" not in map(str.lower, names):  # as in `document_nll`
-                    connection.execute(f"ALTER TABLE source_row RENAME {META} TO meta")
-                table = pa.table({name: pa.array(values, from_pandas=True) for name, values in figures.items()})
-                connection.from_arrow(table).create("figures")
-                lock_down(connection)
-                query = (
-                    f"SELECT {NUMBER} FROM source_row JOIN figures ON figures.document = {NUMBER} WHERE ({condition}\n)"
-                )
-                return [number for (number,) in connection.execute("FROM query(?)", [query]).fetchall()]
-            except duckdb.Error as error:
-                problem = str(error).split("\n\nLINE ")[0].split("\nCandidate bindings")[0].strip()
-                problem += TEXT_HINT if "type VARCHAR" in problem else ""
-                raise InputError(
-                    f"--where: {problem}\nIt can use the source's columns ({', '.join(sorted(names)[:50])}) and the "
-                    f"figures ({', '.join(figures)}), and read nothing else."
-                ) from None
-
-
-def _mentions(condition: str, name: str) -> bool:
-    """As a word, which is not a whole string such as the 'lang' of `meta ->> 'lang'`."""
-    word = re.escape(name.replace('"', '""'))
-    return bool(name and re.search(rf"(?<!\w)(?!(?<='){word}'){word}(?!\w)", condition, re.IGNORECASE))
+    names = pq.read_schema(rows).names
+    used = sorted(name for name in names if mentions(condition, name))
+    _refuse_alike(used)
+    columns = ", ".join([*map(_quoted, used), f"row_number() OVER () - 1 AS {NUMBER}"])
+    with duckdb.connect(config=OFFLINE | {"temp_directory": str(rows.parent / "spill")}) as connection:
+        try:
+            connection.execute(f"CREATE TABLE source_row AS SELECT {columns} FROM read_parquet(?)", [str(rows)])
+            for name, kind, *_ in connection.execute("DESCRIBE source_row").fetchall():
+                if kind in ("VARCHAR", "JSON") and name in untyped:
+                    _retype(connection, name, kind, is_csv=untyped[name] == "csv")
+            table = pa.table({name: pa.array(values, from_pandas=True) for name, values in figures.items()})
+            connection.from_arrow(table).create("figures")
+            lock_down(connection)
+            query = f"SELECT {NUMBER} FROM source_row JOIN figures ON figures.document = {NUMBER} WHERE ({condition}\n)"
+            return [number for (number,) in connection.execute("FROM query(?)", [query]).fetchall()]
+        except duckdb.Error as error:
+            raise InputError(
+                f"--where can use the source's columns ({', '.join(sorted(names)[:50])}) and the figures "
+                f"({', '.join(figures)}), and read nothing else. TRY_CAST(column AS DOUBLE) makes numbers of text. "
+                f"DuckDB says:\n{error}"
+            ) from None
 
 
 def _refuse_alike(names: list[str]) -> None:
@@ -89,13 +77,27 @@ def _refuse_alike(names: list[str]) -> None:
             raise InputError(f"--where cannot tell the columns {name} and {other} apart. Write (meta ->> '{other}').")
 
 
-def _retype(connection: duckdb.DuckDBPyConnection, *, is_typed: bool) -> None:
-    for name, kind, *_ in connection.execute("DESCRIBE source_row").fetchall():
-        column = '"' + name.replace('"', '""') + '"'
-        if kind == "JSON":  # its values are of several types; as text they can be compared with a string
-            connection.execute(f"ALTER TABLE source_row ALTER {column} TYPE VARCHAR USING {column} ->> '$'")
-        for numeric, pattern in NUMERIC.items() if kind == "VARCHAR" and not is_typed else ():
-            query = f"SELECT bool_and(regexp_full_match({column}, ?)) FROM source_row"
-            if connection.execute(query, [pattern]).fetchall()[0][0]:
-                connection.execute(f"ALTER TABLE source_row ALTER {column} TYPE {numeric} USING nullif({column}, '')")
-                break
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def _retype(connection: duckdb.DuckDBPyConnection, name: str, kind: str, *, is_csv: bool) -> None:
+    column = _quoted(name)
+
+    def holds(test: str, *arguments: str) -> bool:
+        query = f"SELECT bool_and({test}) FROM source_row WHERE {column} IS NOT NULL"
+        return bool(connection.execute(query, arguments).fetchall()[0][0])
+
+    def alter(to: str, value: str) -> None:
+        connection.execute(f"ALTER TABLE source_row ALTER {column} TYPE {to} USING {value}")
+
+    if kind == "JSON":  # its values are of several types; as text they can be compared with a string
+        if not holds(f"json_type({column}) NOT IN ('OBJECT', 'ARRAY')"):
+            return
+        alter("VARCHAR", f"{column} ->> '$'")
+    elif is_csv:
+        alter("VARCHAR", f"nullif({column}, '')")
+    for to, pattern in (CELLS if is_csv or kind == "JSON" else DATES).items():
+        if holds(f"regexp_full_match({column}, ?) AND TRY_CAST({column} AS {to}) IS NOT NULL", pattern):
+            alter(to, column)
+            return

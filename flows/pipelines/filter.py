@@ -1,13 +1,15 @@
 """`filter`: the rows of a source that a model, two models or a SQL condition choose."""
 
+import itertools
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from lossbook.catalog.conditions import check_condition, rows_where
+from lossbook.catalog.conditions import check_condition, mentions, rows_where
 from lossbook.catalog.lookups import current_of_kind
 from lossbook.flows.inputs import Inputs
 from lossbook.flows.options.groups import FilterOptions, SelectOptions, Spec, TraceOptions, checked, pick
@@ -18,13 +20,14 @@ from lossbook.flows.runner import Job, Runner
 from lossbook.store.errors import InputError
 from lossbook.store.exports import check_target
 from lossbook.store.keys import digest_of
+from lossbook.store.memo import remembered
 from lossbook.store.records import Record
 from lossbook.store.runs import Entry
 from lossbook.store.watch import Watch
 from lossbook.tasks.models.locate import ModelFiles
 from lossbook.tasks.sources.counts import counted
-from lossbook.tasks.sources.formats import format_of
 from lossbook.tasks.sources.locate import Source, locate_source
+from lossbook.tasks.sources.options import Row
 
 SUFFIXES = (".jsonl", ".json", ".parquet", ".csv", ".tsv")
 REPORTED = "file score_id reference_score_id documents kept unscored lowest highest highest_ratio"
@@ -79,6 +82,9 @@ def filter_job(inputs: Inputs, models: list[ModelFiles], source: Source, out: Sp
         raise InputError(f"{source.name} holds tokens, and filtering writes rows of text. Give the text itself.")
     if data.protocol.reads == "stream":
         raise InputError("Filtering needs text scored by document. Use --protocol documents, rolling or responses.")
+    if "where" in options:  # a wrong column or expression is refused before any model loads
+        asked = [source.digest, data.reading, data.protocol.reads, options.get("limit"), options["where"], len(models)]
+        remembered(["is a condition", *asked], lambda: len(_rows_where(data, str(options["where"]), len(models))))
     scoring["length"] = min(data_for(inputs, one, source, scoring).options["length"] or 0 for one in models)
     evaluations = [Evaluation.of(one, data_for(inputs, one, source, scoring), scoring) for one in models]
     selection = _Selection(inputs, evaluations, target, dict(pick(options, SelectOptions)), options.get("force", False))
@@ -146,7 +152,9 @@ class _Selection:
 
     def _key(self, scores: list[Entry]) -> str:
         data = self.evaluations[0].data
-        return digest_of([[one.record_id for one in scores], data.source.digest, data.reading, repr(self.rule)])
+        key = [[one.record_id for one in scores], data.source.digest, data.reading, repr(self.rule)]
+        depends_on_types = "where" in self.rule or self.target.suffix.lower() == ".parquet"
+        return digest_of([*key, "own types"] if depends_on_types else key)
 
     def _digest(self) -> str:
         """As a source, so that the lineage of whatever is made from the file goes on through it."""
@@ -188,21 +196,40 @@ def _write_chosen(
     import numpy as np
 
     from lossbook.tasks.scoring.selection import document_figures, ranking, select
-    from lossbook.tasks.sources.row_writer import document_values, write_rows
-    from lossbook.tasks.tokenization.chat.documents import is_example
+    from lossbook.tasks.sources.row_writer import write_rows
 
     figures = document_figures(runner.cache.store, *(record.output for record in records))
-    source, reading, count, meets = data.source, data.reading, len(figures["document"]), None
-    is_document = (lambda row: is_example(row, reading)) if data.protocol.reads == "examples" else None
+    count, meets = len(figures["document"]), None
     if "where" in rule:
-        rows = document_values(source, reading, is_document, count)
-        is_typed = not any(format_of(file) in ("csv", "tsv") for file in source.files)
-        meets = np.isin(figures["document"], rows_where(rule["where"], rows, figures, is_typed=is_typed))
+        meets = np.isin(figures["document"], _rows_where(data, rule["where"], len(records), figures))
     chosen = select(figures, rule, meets)
-    kept = write_rows(source, reading, chosen.__getitem__, target, is_document, note, count)
+    kept = write_rows(data.source, data.reading, chosen.__getitem__, target, _is_document(data), note, count)
     watch.check()
     found = {"documents": count, "kept": kept, "unscored": int(np.isnan(ranking(figures)).sum())}
     spans = {"lowest": ("perplexity", np.min), "highest": ("perplexity", np.max), "highest_ratio": ("ratio", np.max)}
     return found | {
         name: float(end(figures[figure][chosen])) for name, (figure, end) in spans.items() if kept and figure in figures
     }
+
+
+def _rows_where(data: EvalData, condition: str, models: int, figures: dict[str, Any] | None = None) -> list[int]:
+    """Without `figures`, as if there had been nothing to score."""
+    from lossbook.tasks.scoring.selection import unscored_figures
+    from lossbook.tasks.sources.documents import document_rows
+    from lossbook.tasks.sources.row_tables import stage
+
+    def rows() -> Iterator[Row]:
+        return itertools.islice(document_rows(data.source, data.reading, _is_document(data)), data.options.get("limit"))
+
+    with tempfile.TemporaryDirectory(prefix="lossbook-") as folder:
+        file = Path(folder, "rows.parquet")
+        count, untyped = stage(rows, file, partial(mentions, condition))
+        if not count:  # reading the source for its scores will say why
+            return []
+        return rows_where(condition, file, figures or unscored_figures(count, models), untyped)
+
+
+def _is_document(data: EvalData) -> Callable[[Row], bool] | None:
+    from lossbook.tasks.tokenization.chat.documents import is_example
+
+    return partial(is_example, reading=data.reading) if data.protocol.reads == "examples" else None

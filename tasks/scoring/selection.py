@@ -13,17 +13,28 @@ from lossbook.store.folder import Store
 from lossbook.tasks.formats.tables import numbers, read_table
 
 Figures = dict[str, NDArray[Any]]  # each has a value for every document, NaN where there was nothing to score
+SUMS = ["tokens", "nll_sum", "bytes"]
 
 
-def document_figures(store: Store, sums: Stored, reference: Stored | None = None) -> Figures:
+def document_figures(store: Store, *sums: Stored) -> Figures:
+    """From the sums of a model, and of its reference if it has one."""
+    tables = [read_table(store, one, SUMS) for one in sums]
+    return _figures(*({name: numbers(table[name]) for name in SUMS} for table in tables))
+
+
+def unscored_figures(documents: int, models: int) -> Figures:
+    """The same columns, before anything is scored."""
+    zeros = np.zeros(documents, np.int64)
+    return _figures(*[{"tokens": zeros, "nll_sum": zeros.astype(float), "bytes": zeros}] * models)
+
+
+def _figures(sums: Figures, reference: Figures | None = None) -> Figures:
     """`ratio` counts both losses per token of the model, so it holds across tokenizers that cover the same text."""
-    table = read_table(store, sums, ["tokens", "nll_sum", "bytes"])
-    found = {name: numbers(table[name]) for name in table.column_names}
-    tokens, size = (np.where(found[name], found[name], np.nan) for name in ("tokens", "bytes"))
-    found["document"] = np.arange(len(tokens))
+    tokens, size = (np.where(sums[name], sums[name], np.nan) for name in ("tokens", "bytes"))
+    found = sums | {"document": np.arange(len(tokens))}
     found |= {"perplexity": np.exp(found["nll_sum"] / tokens), "bits_per_byte": found["nll_sum"] / size / math.log(2)}
     if reference:
-        theirs = document_figures(store, reference)
+        theirs = _figures(reference)
         found |= {f"reference_{name}": theirs[name] for name in ("tokens", "nll_sum", "perplexity", "bits_per_byte")}
         found["ratio"] = np.exp((found["nll_sum"] - theirs["nll_sum"]) / np.where(theirs["tokens"], tokens, np.nan))
     return found

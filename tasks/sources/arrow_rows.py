@@ -28,6 +28,8 @@ def arrow_rows(path: Path, label: str, reading: Reading, tally: Tally, *, kind: 
             rows = None if may_be_long else _values(batch)
         except CELL_ERRORS:
             rows = None
+        # Data in memory is an Arrow file, with JSON for the columns that have no Arrow type of their own.
+        typed = batch if kind == "parquet" else batch.drop_columns(_json_columns(batch))
         for offset in range(batch.num_rows):
             where = f"{label}, row {done + offset + 1}"
             if may_be_long and batch.slice(offset, 1).nbytes > MAX_ROW_CHARACTERS:
@@ -37,7 +39,7 @@ def arrow_rows(path: Path, label: str, reading: Reading, tally: Tally, *, kind: 
             except CELL_ERRORS as error:
                 bad_row(where, f"a cell cannot be read ({error})", reading, tally)
             else:
-                yield Row(values=values, where=where, index=done + offset)
+                yield Row(values=values, where=where, batch=typed, index=offset)
         done += batch.num_rows
 
 
@@ -101,8 +103,12 @@ def _depth(kind: Any) -> int:
 
 def _values(batch: Any) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = batch.to_pylist()
-    for field in batch.schema:
-        if getattr(field.type, "extension_name", None) == "arrow.json":  # how fastparquet writes lists and dicts
-            for row in rows:
-                row[field.name] = row[field.name] and json.loads(row[field.name])
+    for name in _json_columns(batch):
+        for row in rows:
+            row[name] = row[name] and json.loads(row[name])
     return rows
+
+
+def _json_columns(batch: Any) -> list[str]:
+    """As fastparquet writes lists and dicts."""
+    return [field.name for field in batch.schema if getattr(field.type, "extension_name", None) == "arrow.json"]

@@ -61,7 +61,7 @@ def csv_rows(path: Path, label: str, reading: Reading, tally: Tally, *, usual: s
                     tally.count("{row looks like a total, and is|rows look like totals, and are} read like any other")
                 if not reading.raw:
                     cells = [cell.replace("\r\n", "\n") for cell in cells]
-                yield Row(values=dict(zip(names, cells, strict=False)), where=where)
+                yield Row(values=dict(zip(names, cells, strict=False)), where=where, is_csv=True)
 
 
 def _names(cells: list[str], where: str) -> list[str]:

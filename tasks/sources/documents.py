@@ -3,7 +3,7 @@
 import datetime
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,7 @@ from lossbook.tasks.sources.fields import (
 from lossbook.tasks.sources.locate import Source
 from lossbook.tasks.sources.options import MAX_NESTING, Reading, Row, Tally, bad_row
 from lossbook.tasks.sources.plain_text import text_pieces
-from lossbook.tasks.sources.rows import file_rows, files_of, hub_rows
+from lossbook.tasks.sources.rows import file_rows, files_of, read_rows, streamed_rows
 
 SAMPLE_ROWS = 100  # looked at to choose the text column, where the first row does not settle it
 
@@ -35,18 +35,30 @@ class Document:
 
 def read_documents(source: Source, reading: Reading, tally: Tally) -> Iterator[Document]:
     """Null text is counted in the tally and gives no document; an empty string is a document."""
-    if source.hub:
-        for _, document in with_documents(hub_rows(source, reading, tally), source.name, reading, tally):
-            yield document
-    for path, label, kind in files_of(source):
-        if kind == "text":
-            for piece, more in text_pieces(path, label, reading, tally):
-                yield Document(text=piece, meta={}, more=more)
+    for _, document in with_documents(streamed_rows(source), source.name, reading, tally):
+        yield document
+    for file in files_of(source):
+        if file.kind == "text":
+            for piece, more in text_pieces(file.path, file.label, reading, tally):
+                yield Document(text=piece, meta=file.partition, more=more)
         else:
-            for _, document in with_documents(file_rows(path, label, kind, reading, tally), label, reading, tally):
-                if kind in ("csv", "tsv") and not document.text:  # a table cannot tell null from an empty string
+            for _, document in with_documents(file_rows(file, reading, tally), file.label, reading, tally):
+                if file.kind in ("csv", "tsv") and not document.text:  # a table cannot tell null from an empty string
                     tally.count("{row has|rows have} an empty text cell, which is an empty document")
                 yield document
+
+
+def document_rows(source: Source, reading: Reading, is_document: Callable[[Row], bool] | None = None) -> Iterator[Row]:
+    """The row of each document. The documents are the rows with text, unless `is_document` says which they are."""
+    if is_document:
+        yield from filter(is_document, read_rows(source, reading, Tally()))
+        return
+    yield from (row for row, _ in with_documents(streamed_rows(source), source.name, reading, Tally()))
+    for file in files_of(source):
+        rows = file_rows(file, reading, Tally())
+        if file.kind != "text":
+            rows = (row for row, _ in with_documents(rows, file.label, reading, Tally()))
+        yield from rows
 
 
 def with_documents(rows: Iterator[Row], label: str, reading: Reading, tally: Tally) -> Iterator[tuple[Row, Document]]:
@@ -79,7 +91,8 @@ def with_documents(rows: Iterator[Row], label: str, reading: Reading, tally: Tal
                 bad_row(row.where, f"{field!r} is not {reading.encoding or 'UTF-8'} (see --encoding)", reading, tally)
                 continue
         if isinstance(text, str):
-            yield row, Document(text=text, meta=as_json(others) if (others := without(row.values, trail)) else {})
+            others = row.with_partition(without(row.values, trail))
+            yield row, Document(text=text, meta=as_json(others) if others else {})
         elif text is None or (isinstance(text, float) and math.isnan(text)):  # pandas spells null as NaN
             tally.null += 1
         else:
@@ -98,11 +111,11 @@ def _record_columns(columns: list[str], chosen: str, reading: Reading, tally: Ta
 
 
 def as_json(value: Any, depth: int = 0) -> Any:
-    """`value` as strict JSON data: times in ISO form, NaN as null, and bytes as text or else as their number."""
+    """`value` as strict JSON data: times in ISO form, NaN as null, infinity as "inf", bytes as text or their number."""
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):
-        return value if math.isfinite(value) else None
+        return value if math.isfinite(value) else None if math.isnan(value) else str(value)
     if depth > MAX_NESTING:
         return None
     if isinstance(value, dict):

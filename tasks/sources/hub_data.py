@@ -76,18 +76,18 @@ def matching_files(repo: hub.Repo, pattern: str) -> list[str]:
     return files
 
 
-def downloaded_files(data: HubData) -> list[Path]:
-    """The split's files on this machine if it is small and in parquet; else none."""
+def split_files(data: HubData) -> list[str]:
+    """The split's files if it is small and in parquet; else none."""
     subject = ["dataset files", data.repo.commit, data.config, data.split]
-    files = recall(subject)
+    files: list[str] | None = recall(subject)
     if files is None:
         with _online(data.repo):
             files = _small_parquet_files(data)
         remember(subject, files)
-    return [hub.download(data.repo, file) for file in files]
+    return files
 
 
-def streamed_rows(data: HubData) -> Iterator[dict[str, Any]]:
+def stream(data: HubData) -> Iterator[dict[str, Any]]:
     with _online(data.repo):
         # Undecoded, so that a column of images or sound needs no further package.
         yield from _split_builder(data).as_streaming_dataset(data.split).decode(False)

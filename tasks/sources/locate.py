@@ -14,6 +14,7 @@ from lossbook.tasks.sources import hub
 from lossbook.tasks.sources.folders import NOT_DATA, list_files, skipped_note
 from lossbook.tasks.sources.formats import format_of
 from lossbook.tasks.sources.hub_data import HubData, HubFiles, choose_part, matching_files
+from lossbook.tasks.sources.partitions import Partition, partitions_of
 from lossbook.tasks.sources.paths import absolute, shown
 from lossbook.tasks.sources.splits import Purpose
 
@@ -35,7 +36,7 @@ HUB_FORMS = "Write hf:NAME[@REVISION][:CONFIG][:SPLIT], or hf:ORG/NAME/PATH[@REV
 
 @dataclass(frozen=True, kw_only=True)
 class Source(Outside):
-    """The digest covers the files' bytes, formats and order, never their names; for Hub data, commit, config, split."""
+    """The digest covers the files' bytes, formats, order and partitions; for Hub data, commit, config, split."""
 
     kind: str = "source"
     name: str
@@ -44,6 +45,7 @@ class Source(Outside):
     notes: tuple[str, ...] = ()
     location: str = ""  # "hf:NAME@COMMIT:CONFIG:SPLIT", or the path; `locate_source` takes it back
     labels: tuple[str, ...] = ()  # the files as messages name them
+    partitions: tuple[Partition, ...] = ()  # of each file, if any has one
     hub: HubData | None = None
     hub_files: HubFiles | None = None
 
@@ -59,8 +61,10 @@ def locate_source(spec: str, *, base: Path, purpose: Purpose = "score") -> Sourc
     try:
         files, notes = files_named(spec, base, purpose)
         name = shown(absolute(spec, base), base)
+        partitions = partitions_of(files, absolute(spec, base))
         return Source(
-            digest=digest_of([[format_of(file), file_digest(file)] for file in files]),
+            digest=digest_of([*([format_of(file), file_digest(file)] for file in files), *partitions]),
+            partitions=partitions,
             name=name,
             files=tuple(files),
             size=sum(file.stat().st_size for file in files),
@@ -116,8 +120,11 @@ def _hub_files(spec: str, name: str, revision: str, pattern: str) -> Source:
     else:
         files = HubFiles(repo=repo, names=tuple(names))
         source = Source(digest=digest_of({"commit": repo.commit, "files": names}), name=spec, hub_files=files)
+    partitions = partitions_of([Path(file) for file in names], Path(pattern))
     return replace(
         source,
+        digest=digest_of([source.digest, partitions]) if partitions else source.digest,
+        partitions=partitions,
         name=spec,
         notes=(*repo.notes, *skipped_note(spec, sorted(set(found) - set(names)))),
         location=f"hf:{name}/{pattern}@{repo.commit}",

@@ -73,7 +73,20 @@ class Row:
     values: dict[str, Any]
     where: str  # such as "file.jsonl, line 12"
     line: str | None = None  # a JSONL record as it was written
-    index: int | None = None  # the place in a parquet or Arrow file, from 0
+    is_csv: bool = False  # so its numbers are text too
+    batch: Any = None  # of a parquet or Arrow file: the record batch, which has the columns' own types
+    index: int | None = None  # the place in that batch
+    partition: dict[str, Any] | None = None  # the columns that its file's folders give, as lang=en/ does
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        return self.with_partition(self.values)
+
+    def with_partition(self, values: dict[str, Any]) -> dict[str, Any]:
+        """A column that is in the file too keeps the file's value and type."""
+        if not self.partition:
+            return values
+        return values | {name: value for name, value in self.partition.items() if name not in self.values}
 
 
 def bad_row(where: str, problem: str, reading: Reading, tally: Tally) -> None:

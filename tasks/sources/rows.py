@@ -1,42 +1,60 @@
-"""A source's rows, streamed. To add a format, name its extension in `formats` and its reader in `file_rows`."""
+"""A source's rows, streamed. To add a format, name its extension in `formats` and its reader in `_format_rows`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from lossbook.store.errors import InputError
 from lossbook.tasks.sources.csv_rows import csv_rows
 from lossbook.tasks.sources.formats import format_of
 from lossbook.tasks.sources.hub import download
-from lossbook.tasks.sources.hub_data import downloaded_files, streamed_rows
+from lossbook.tasks.sources.hub_data import split_files, stream
 from lossbook.tasks.sources.json_rows import json_rows
 from lossbook.tasks.sources.locate import Source
-from lossbook.tasks.sources.options import MAX_ROW_CHARACTERS, TOO_LONG, Reading, Row, Tally, bad_row
+from lossbook.tasks.sources.options import MAX_ROW_CHARACTERS, TOO_LONG, Reading, Row, Tally
 from lossbook.tasks.sources.plain_text import text_pieces
 
-__all__ = ["Row", "bad_row", "file_rows", "files_of", "hub_rows", "read_rows"]
+
+@dataclass(frozen=True)
+class DataFile:
+    path: Path
+    label: str  # its name in messages
+    kind: str
+    partition: dict[str, Any]
 
 
 def read_rows(source: Source, reading: Reading, tally: Tally) -> Iterator[Row]:
     """Nothing is read ahead of the consumer but a buffer. A plain text file is one row, {"text": ...}."""
+    yield from streamed_rows(source)
+    for file in files_of(source):
+        yield from file_rows(file, reading, tally)
+
+
+def files_of(source: Source) -> Iterator[DataFile]:
+    """A file on the Hub is downloaded when its turn comes. A split that is streamed has none."""
     if source.hub:
-        yield from hub_rows(source, reading, tally)
-    for path, label, kind in files_of(source):
-        yield from file_rows(path, label, kind, reading, tally)
-
-
-def files_of(source: Source) -> Iterator[tuple[Path, str, str]]:
-    """Path, name for messages and format of each file."""
-    remote = source.hub_files
-    paths = (download(remote.repo, name) for name in remote.names) if remote else source.files
-    for path, label in zip(paths, source.labels or map(str, source.files), strict=True):
+        names = split_files(source.hub)
+        labels = [f"{source.name} ({Path(name).name})" for name in names]
+        paths: Iterable[Path] = (download(source.hub.repo, name) for name in names)
+    else:
+        labels, remote = list(source.labels or map(str, source.files)), source.hub_files
+        paths = (download(remote.repo, name) for name in remote.names) if remote else source.files
+    for path, label, partition in zip(paths, labels, source.partitions or [()] * len(labels), strict=True):
         try:
             kind = format_of(path)
         except OSError as error:
             raise InputError(f"{label} cannot be read: {error.strerror}. Check the file.") from None
-        yield path, label, kind
+        yield DataFile(path, label, kind, dict(partition))
 
 
-def file_rows(path: Path, label: str, kind: str, reading: Reading, tally: Tally) -> Iterator[Row]:
+def file_rows(file: DataFile, reading: Reading, tally: Tally) -> Iterator[Row]:
+    for row in _format_rows(file.path, file.label, file.kind, reading, tally):
+        row.partition = file.partition
+        yield row
+
+
+def _format_rows(path: Path, label: str, kind: str, reading: Reading, tally: Tally) -> Iterator[Row]:
     if kind in ("jsonl", "json"):
         return json_rows(path, label, reading, tally, by_line=kind == "jsonl")
     if kind in ("csv", "tsv"):
@@ -50,14 +68,9 @@ def file_rows(path: Path, label: str, kind: str, reading: Reading, tally: Tally)
     return _text_row(path, label, reading, tally)
 
 
-def hub_rows(source: Source, reading: Reading, tally: Tally) -> Iterator[Row]:
-    if source.hub is None:
-        return
-    files = downloaded_files(source.hub)
-    for path in files:
-        yield from file_rows(path, f"{source.name} ({path.name})", "parquet", reading, tally)
-    if not files:
-        for number, values in enumerate(streamed_rows(source.hub), 1):
+def streamed_rows(source: Source) -> Iterator[Row]:
+    if source.hub and not split_files(source.hub):
+        for number, values in enumerate(stream(source.hub), 1):
             yield Row(values=values, where=f"{source.name}, row {number}")
 
 

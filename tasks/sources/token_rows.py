@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,10 +18,9 @@ from lossbook.tasks.formats.token_layout import IDS, Shard, plain_name
 from lossbook.tasks.formats.token_reader import array_rows
 from lossbook.tasks.sources.arrow_rows import CELL_ERRORS, batches
 from lossbook.tasks.sources.counts import counted
-from lossbook.tasks.sources.hub_data import downloaded_files
 from lossbook.tasks.sources.locate import Source
 from lossbook.tasks.sources.options import Reading, Row, Tally, bad_row
-from lossbook.tasks.sources.rows import file_rows, files_of, hub_rows
+from lossbook.tasks.sources.rows import file_rows, files_of, streamed_rows
 from lossbook.tasks.sources.tokenized import TokenFile, described
 
 Values = Iterator[tuple[str, dict[str, Any]]]  # each row's place, for messages, and its columns
@@ -124,18 +123,14 @@ def require_known(ids: np.ndarray[Any, Any], size: int | None, where: str) -> No
 
 
 def _table_values(source: Source, ids: str, reading: Reading, tally: Tally) -> Values:
-    files: Iterable[tuple[Path, str, str]] = files_of(source)
-    if source.hub:
-        files = [(path, f"{source.name} ({path.name})", "parquet") for path in downloaded_files(source.hub)]
-        if not files:
-            yield from (_row_values(row, ids) for row in hub_rows(source, reading, tally))
-    for path, label, kind in files:
-        if kind in ("parquet", "arrow"):
-            yield from _arrow_values(path, label, kind, ids)
-        elif kind in ("text", "tokens"):
-            raise InputError(f"{label} is not a table with {ids}, as the others are. Leave it out with a glob.")
+    yield from (_row_values(row, ids) for row in streamed_rows(source))
+    for file in files_of(source):
+        if file.kind in ("parquet", "arrow"):
+            yield from _arrow_values(file.path, file.label, file.kind, ids)
+        elif file.kind in ("text", "tokens"):
+            raise InputError(f"{file.label} is not a table with {ids}, as the others are. Leave it out with a glob.")
         else:
-            yield from (_row_values(row, ids) for row in file_rows(path, label, kind, reading, tally))
+            yield from (_row_values(row, ids) for row in file_rows(file, reading, tally))
 
 
 def _row_values(row: Row, ids: str) -> tuple[str, dict[str, Any]]:

@@ -53,7 +53,7 @@ def read_examples(source: Source, reading: Reading, tally: Tally) -> Iterator[Ex
                 for name in names:
                     tally.use(role, name)
         meta = split.others | {"reward": example["reward"]} if "reward" in example else split.others
-        yield ExampleRow(_json(example), as_json(meta), example, row)
+        yield ExampleRow(_json(example), as_json(row.with_partition(meta)), example, row)
 
 
 def is_example(row: Row, reading: Reading) -> bool:

@@ -1,21 +1,30 @@
 """`filter` by share, ratio and condition."""
 
+import datetime
 import json
 import math
 import random
+from decimal import Decimal
+from functools import partial
 from pathlib import Path
 
+import duckdb
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import lossbook
-from lossbook.catalog.conditions import rows_where
+from lossbook.catalog.conditions import mentions, rows_where
 from lossbook.tasks.scoring.selection import select
+from lossbook.tasks.sources.documents import document_rows
 from lossbook.tasks.sources.in_memory import source_in_memory
-from lossbook.tasks.sources.options import Reading
+from lossbook.tasks.sources.options import Reading, Row
+from lossbook.tasks.sources.row_tables import stage
 from lossbook.tasks.sources.row_writer import write_rows
 
 import tiny
+from input_samples import jsonl, put, source_at
 
 pytestmark = pytest.mark.usefixtures("without_prefect")
 CHAT = [{"role": "user", "content": "the cat"}]
@@ -30,6 +39,13 @@ def kept(path="kept.jsonl"):
 def losses(score_id):
     query = f"SELECT meta, nll_sum, tokens FROM document_nll WHERE score_id = '{score_id}' AND tokens > 0"
     return {row["meta"]["n"]: (row["nll_sum"], row["tokens"]) for row in lossbook.sql(query)}
+
+
+def meeting(condition, rows, figures, folder):
+    """`rows` are those of a source, or the cells of a CSV file."""
+    rows = [row if isinstance(row, Row) else Row(values=row, where="", is_csv=True) for row in rows]
+    _, untyped = stage(lambda: iter(rows), folder / "staged.parquet", partial(mentions, condition))
+    return sorted(rows_where(condition, folder / "staged.parquet", figures, untyped))
 
 
 @pytest.mark.parametrize(
@@ -106,7 +122,7 @@ def test_a_condition_sees_columns_and_figures_and_nothing_else(tmp_path):
     figures = {"document": np.arange(3), "tokens": np.array([4, 5, 0]), "perplexity": np.array([9, 2, np.nan])}
 
     def where(condition):
-        return sorted(rows_where(condition, rows, figures, is_typed=False))
+        return meeting(condition, rows, figures, tmp_path)
 
     assert where("year > 1000 -- recent") == where("zip = '7'") == where("perplexity < 5") == [1]
     assert where("perplexity > 5") == where("a.b = 1") == where("(meta ->> 'zip') = '007'") == [0]
@@ -122,11 +138,11 @@ def test_a_condition_sees_columns_and_figures_and_nothing_else(tmp_path):
             where(condition)
 
 
-def test_a_condition_takes_mixed_values_as_text_and_never_one_column_for_another():
+def test_a_condition_takes_mixed_values_as_text_and_never_one_column_for_another(tmp_path):
     rows = [{"Lang": "en", "id": 1, "share": ".7"}, {"lang": "de", "id": "a", "share": "0.5"}, {"lang": "en"}]
 
     def where(condition):
-        return rows_where(condition, rows, {"document": np.arange(3)}, is_typed=False)
+        return meeting(condition, rows, {"document": np.arange(3)}, tmp_path)
 
     assert where("id = '1'") == where("share > 0.6") == [0] and where("id = 'a'") == [1]
     assert where("(meta ->> 'lang') = 'en'") == [2]
@@ -140,3 +156,82 @@ def test_a_text_file_says_which_columns_it_cannot_hold(tmp_path):
         for name in ("kept.parquet", "kept.jsonl"):
             write_rows(source, Reading(), lambda _: True, tmp_path / name, note=notes.append)
     assert notes == ["kept.jsonl has only the size of the binary cells in image. Write .parquet for them."]
+
+
+TYPED = pa.table(
+    {
+        "n": range(3),
+        "text": ["a cat", "a dog", "the cat"],
+        "score": pa.array([0.7, 0.5, None], pa.float32()),
+        "verse": ["3:16", "4:12", "3:17"],
+        "day": ["2024-01-02", "2024-11-02", "2025-01-02"],
+        "loss": [math.inf, -math.inf, math.nan],
+        "price": pa.array([Decimal("9.50"), Decimal("10.10"), None], pa.decimal128(5, 2)),
+        "seen": pa.array([1, 2, 10**18], pa.timestamp("ns")),
+        "on_day": [datetime.date(2024, 1, day) for day in (1, 2, 3)],
+        "hash": [b"\xff", b"\xfe", b"a"],
+        "info": pa.array([{"p": 0.7}, {"p": 0.1}, None], pa.struct([("p", pa.float32())])),
+        "tags": pa.array([[("a", 1)], [("a", 2)], []], pa.map_(pa.string(), pa.int8())),
+        "kind": pa.array(["x", "y", "x"]).dictionary_encode(),
+    }
+)
+ON_TYPED = ["score >= 0.7", "verse::VARCHAR LIKE '3:%'", "day LIKE '2024%'", "loss > 5", "isinf(loss)", "price > 10"]
+ON_TYPED += ["epoch_ns(seen) = 2", "day(on_day) = 2", r"hash = '\xFF'::BLOB", "info.p >= 0.7", "tags['a'] = 2"]
+ON_TYPED += ["kind = 'x'", "COLUMNS('^sco') < 0.6"]
+ON_TEXT = ["score >= 0.7", "year(day) = 2024", "seen > '2024-01-02 03:30:00'", "good", "tag IS NULL", "tag != 'a'"]
+
+
+def test_a_condition_gives_the_rows_that_duckdb_gives_on_the_source(tmp_path):
+    pq.write_table(TYPED, tmp_path / "a.parquet", row_group_size=2)
+    names = ["n", "text", "score", "day", "seen", "good", "tag"]
+    cells = [
+        [0, "a", 0.7, "2024-01-02", "2024-01-02T03:00:00", True, "a"],
+        [1, "b", 1, "2025-01-02", "2024-01-02T04:00:00", False, None],
+        [2, "c", None, None, None, None, "b"],
+    ]
+    put(tmp_path / "a.jsonl", jsonl(dict(zip(names, row, strict=True)) for row in cells))
+    duckdb.execute(f"COPY (FROM '{tmp_path}/a.jsonl') TO '{tmp_path}/a.csv'")
+    for name, conditions in [("a.parquet", ON_TYPED), ("a.jsonl", ON_TEXT), ("a.csv", ON_TEXT)]:
+        rows = list(document_rows(source_at(tmp_path / name), Reading()))
+        for condition in conditions:
+            expected = [n for (n,) in duckdb.sql(f"SELECT n FROM '{tmp_path / name}' WHERE {condition}").fetchall()]
+            assert meeting(condition, rows, {"document": np.arange(3)}, tmp_path) == expected != [], (name, condition)
+
+
+def test_text_that_looks_like_a_time_stays_text(tmp_path):
+    for name, content in [("a.csv", "text,verse\na,3:16\n"), ("a.jsonl", '{"text": "a", "verse": "3:16"}')]:
+        rows = document_rows(source_at(put(tmp_path / name, content)), Reading())
+        assert meeting("verse::VARCHAR LIKE '3:%'", rows, {"document": np.arange(1)}, tmp_path) == [0]
+
+
+def test_the_output_keeps_the_types_of_arrow_files_and_of_files_whose_columns_differ(tmp_path):
+    table = TYPED.drop_columns("loss")
+    with pa.ipc.new_file(put(tmp_path / "in/a.arrow", b""), table.schema) as file:
+        file.write_table(table)
+    pq.write_table(table.select(["text", "score"]), tmp_path / "in/b.parquet")
+    write_rows(source_at(tmp_path / "in"), Reading(), lambda number: number < 4, tmp_path / "kept.parquet")
+    written = pq.read_table(tmp_path / "kept.parquet")
+    assert written.slice(0, 3).equals(table) and written["score"][3] == table["score"][0]
+
+
+def test_a_partition_is_a_column_and_a_wrong_condition_is_refused_before_any_step(project, cli):
+    table = TYPED.select(["n", "text", "score"]).append_column("lang", pa.array(["en", "pt/BR", None]))
+    pq.write_to_dataset(table, "parts", partition_cols=["lang"])
+    for condition in ("lng = 'en'", "lang + 1 > 2", "text::INT > 2", "ratio > 1"):
+        refusal = cli.refuses("filter", "alpha", "--data", "parts", "--where", condition, "--out", "kept.parquet")
+        assert "(lang, n, score, text)" in refusal
+    assert not list(project.glob(".lossbook/records/*"))
+    lossbook.filter("alpha", "parts", "kept.parquet", where="lang = 'en' AND score >= 0.7")
+    assert pq.read_table("kept.parquet").equals(table.slice(0, 1))
+    (row,) = cli.json("eval", "alpha", "--data", "parts", "--protocol", "documents", "--by", "lang")["results"]
+    assert {group["value"] for group in row["breakdown"]} == {"en", "pt/BR", None}
+
+
+def test_the_partitions_below_a_source_are_keyed_and_those_above_it_are_not(tmp_path):
+    file = put(tmp_path / "lr=1/in/year=2024/a.jsonl", '{"body": "a cat"}')
+    source = source_at(tmp_path / "lr=1/in")
+    write_rows(source, Reading(), lambda _: True, tmp_path / "kept.jsonl")
+    assert json.loads((tmp_path / "kept.jsonl").read_text()) == {"body": "a cat", "year": 2024}
+    assert source_at(file).digest == source_at(put(tmp_path / "a.jsonl", file.read_text())).digest != source.digest
+    file.parent.rename(file.parent.with_name("year=2025"))
+    assert source_at(tmp_path / "lr=1/in").digest != source.digest
