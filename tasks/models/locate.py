@@ -11,6 +11,7 @@ from typing import Any
 from lossbook.store.artifacts import Outside
 from lossbook.store.errors import InputError
 from lossbook.store.keys import digest_of
+from lossbook.tasks.engines.transformers.adapter_settings import check_adapter
 from lossbook.tasks.engines.transformers.extras import extras_notes, text_part, unread_window
 from lossbook.tasks.models.accounted import has_common_layout, is_plain_lora
 from lossbook.tasks.models.architectures import (
@@ -26,7 +27,7 @@ from lossbook.tasks.models.places import IncompleteCheckpointError, Place, open_
 from lossbook.tasks.models.quantization import quantization_of
 from lossbook.tasks.models.tokenizer_files import TokenizerFiles, find_tokenizer
 from lossbook.tasks.models.training import Training, training_of
-from lossbook.tasks.models.weights import ADAPTER_WEIGHTS, MODEL_WEIGHTS, find_weights
+from lossbook.tasks.models.weights import ADAPTER_WEIGHTS, MODEL_WEIGHTS, find_weights, refuse_shards
 
 __all__ = ["IncompleteCheckpointError", "ModelFiles", "TokenizerFiles", "locate_model", "locate_tokenizer"]
 
@@ -77,6 +78,7 @@ def locate_model(spec: str, *, base: Path, trust_remote_code: bool = False, allo
     with open_place(spec, base) as place:
         if ADAPTER_CONFIG not in place.files:
             return replace(_whole_model(place, trust_remote_code, allow_pickle), training=training_of(place))
+        check_adapter(place.name, place.settings(ADAPTER_CONFIG))
         with open_place(_base_of(place, base), base) as beneath:
             if ADAPTER_CONFIG in beneath.files and not _is_whole(place):
                 raise InputError(f"The base of the adapter {place.name} is an adapter too. Merge that one first.")
@@ -101,6 +103,7 @@ def _whole_model(place: Place, trust_remote_code: bool, allow_pickle: bool) -> M
     if "config.json" not in place.files:
         if place.repo and place.repo.online:
             raise InputError(f"{place.name} has no config.json, so it is not a transformers model.")
+        refuse_shards(place)
         raise IncompleteCheckpointError.of(place.name, "it has no config.json")
     config = place.settings("config.json")
     check_causal(place.name, config)
@@ -186,14 +189,23 @@ def _is_whole(place: Place) -> bool:
 
 
 def _base_of(adapter: Place, base: Path) -> str:
-    """The spec of an adapter's base model: the one in its own folder, else the one that it names."""
-    if _is_whole(adapter):
-        return adapter.location if adapter.repo else str(adapter.folder)
+    """The spec of the base model that an adapter names."""
     settings = adapter.settings(ADAPTER_CONFIG)
     name, revision = settings.get("base_model_name_or_path"), settings.get("revision")
+    folders = (base, adapter.folder, adapter.folder.parent)
+    if _is_whole(adapter):
+        if adapter.repo and name in (".", adapter.repo.name):
+            return adapter.location
+        if name and any((folder / str(name)).resolve() == adapter.folder.resolve() for folder in folders):
+            return str(adapter.folder)
+        raise InputError(
+            f"{adapter.name} holds both a whole model and an adapter for another base ({name}). If the adapter is "
+            "merged into those weights, move the files adapter_* out of the folder. If it is not, set "
+            f'base_model_name_or_path to "." in {ADAPTER_CONFIG}.'
+        )
     if not isinstance(name, str) or not name:
         raise InputError(f"The adapter {adapter.name} names no base. Set base_model_name_or_path in {ADAPTER_CONFIG}.")
-    for folder in (base, adapter.folder, adapter.folder.parent):
+    for folder in folders:
         if (folder / name).exists():
             return str(folder / name)
     if name.startswith(("/", ".")):
@@ -205,8 +217,6 @@ def _base_of(adapter: Place, base: Path) -> str:
 
 def _adapted(place: Place, model: ModelFiles) -> ModelFiles:
     settings = place.settings(ADAPTER_CONFIG)
-    if settings.get("task_type") not in (None, "CAUSAL_LM"):
-        raise InputError(f"{place.name} is an adapter for {settings['task_type']}, not for a causal language model.")
     tokenizer = find_tokenizer(place, trust_remote_code=model.trust_remote_code)
     weights = find_weights(place, ADAPTER_WEIGHTS, allow_pickle=model.allow_pickle)
     method = str(settings.get("peft_type", "adapter")).lower()

@@ -19,6 +19,7 @@ MODEL_WEIGHTS = (
     "pytorch_model.bin.index.json",
 )
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+DISTRIBUTED = re.compile(r"(?!optimizer).*\.distcp")
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # Attention masks, rotary tables, and a quantizer's scales and indices.
@@ -41,6 +42,7 @@ def find_weights(place: Place, names: tuple[str, ...], *, allow_pickle: bool, bi
     """The first of `names` that is there, with its shards. `bits` is the width of packed quantized weights."""
     first = next((name for name in names if place.has(name)), None)
     if first is None:
+        refuse_shards(place)
         if place.repo and place.repo.online:
             raise InputError(f"{place.name} has no weights that transformers can load, such as {names[0]}.")
         raise IncompleteCheckpointError.of(place.name, f"it has no weights yet ({names[0]})")
@@ -73,6 +75,16 @@ def find_weights(place: Place, names: tuple[str, ...], *, allow_pickle: bool, bi
         dtype=DTYPES[commonest] if counts.get(commonest) else None,
         tensors=() if pickled else tuple(tensors),
     )
+
+
+def refuse_shards(place: Place) -> None:
+    """For a folder that lacks a model: waiting is no cure if it holds the shards of a distributed run."""
+    paths = [path.relative_to(place.folder).as_posix() for path in place.folder.glob("*/*.distcp")]
+    if shard := next((file for file in sorted([*place.files, *paths]) if DISTRIBUTED.fullmatch(file)), None):
+        raise InputError(
+            f"{place.name} holds the shards of a distributed checkpoint ({shard}), which transformers cannot load. "
+            "Join them with `accelerate merge-weights`, and put the model's config.json beside the result."
+        )
 
 
 def _shards(place: Place, first: str) -> list[str]:

@@ -19,6 +19,7 @@ from lossbook.tasks.engines.transformers.extras import (
 )
 from lossbook.tasks.engines.transformers.weight_files import stored_tensors
 
+WRAPPER = re.compile(r"(?:^|\.)(module|_orig_mod|_(?:fsdp|checkpoint)_wrapped_module)\.")
 KV_SCALES = re.compile(r"\.(?:k|v|q|kv|prob)_scale$")
 QUANTIZED = re.compile(r"scale|zero|qweight|packed|g_idx|absmax|SCB")
 # Models that always norm their queries and keys do not read the setting that says so.
@@ -33,6 +34,7 @@ BESIDE_THE_POINT = re.compile(
 def account(checkpoint: Checkpoint, model: Any, report: Mapping[str, Any]) -> list[str]:
     """Notes on what loading left out. Raises if any of it could change a loss."""
     config = text_part(model.config.to_dict())
+    refuse_wrapped(checkpoint, report["unexpected_keys"])
     mismatched = [key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]]
     refuse_random(checkpoint, "are missing", [key for key in report["missing_keys"] if extra_kind(key, {}) != TOWER])
     refuse_random(checkpoint, "have another shape than the config's", mismatched)
@@ -63,6 +65,15 @@ def apply_attn_factor(config: Any) -> list[str]:
 def warning_notes(checkpoint: Checkpoint, warnings: Iterable[str]) -> list[str]:
     said = (" ".join(text.replace(checkpoint.folder, "the checkpoint").split()) for text in warnings)
     return [f"Loading it gave a warning: {text}" for text in dict.fromkeys(said) if not BESIDE_THE_POINT.search(text)]
+
+
+def refuse_wrapped(checkpoint: Checkpoint, keys: Iterable[str]) -> None:
+    if found := next(filter(None, map(WRAPPER.search, sorted(keys))), None):
+        raise UnusableModelError(
+            f"{checkpoint.name} was saved from inside a wrapper, such as torch.compile or DistributedDataParallel, so "
+            f"its weights' names have '{found[1]}.' in them ({found.string}). Take that out of the names, or save "
+            "accelerator.unwrap_model(model, keep_torch_compile=False)."
+        )
 
 
 def refuse_random(checkpoint: Checkpoint, fault: str, keys: list[str]) -> None:

@@ -8,7 +8,7 @@ import copy
 import inspect
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from lossbook.tasks.engines.transformers import attention
 from lossbook.tasks.engines.transformers.batches import Batch, Limits
 from lossbook.tasks.engines.transformers.devices import upload, without_cudnn_attention
 from lossbook.tasks.engines.transformers.float32_logits import Float32Logits, logits_of
+from lossbook.tasks.engines.transformers.other_attention import attention_as
 
 
 class _ReachedHead(BaseException):
@@ -27,6 +28,7 @@ class Body:
     def __init__(self, model: Any, *, plain: bool = False) -> None:
         self.model, self._plain = model, plain
         self._hooking = threading.Lock()
+        self.stand_in: str | None = None  # an attention that runs in place of the model's own, during each call
         config: Any = getattr(model, "config", None)
         self.config = config.get_text_config() if hasattr(config, "get_text_config") else config
         self.limits = Limits.of(self.config)
@@ -45,7 +47,7 @@ class Body:
     @property
     def kernel(self) -> str:
         """transformers' name for the attention in use."""
-        return str(getattr(self.config, "_attn_implementation", None))
+        return self.stand_in or str(getattr(self.config, "_attn_implementation", None))
 
     def count_parameters(self) -> int:
         """A quantized tensor may hold several weights in each element, so then the config is counted."""
@@ -82,7 +84,7 @@ class Body:
     def loss(self, ids: torch.Tensor, labels: torch.Tensor) -> float:
         """What the model itself makes of `labels=`."""
         ids, labels = ids.to(self.device), labels.to(self.device)
-        with torch.no_grad(), _evaluating(self.model):
+        with torch.no_grad(), _evaluating(self.model), self._attention():
             return float(self._float32(lambda: self.model(input_ids=ids, labels=labels), self.device).loss)
 
     def _forward(self, batch: Batch) -> torch.Tensor:
@@ -96,8 +98,11 @@ class Body:
         kernels = without_cudnn_attention() if self.device.type == "cuda" and not self._plain else nullcontext()
         # Compiled code does not notice a new hook, and would be compiled again for each shape.
         eager = torch.compiler.set_stance("force_eager") if self._compiled else nullcontext()
-        with eager, torch.no_grad(), _evaluating(self.model), kernels:
+        with eager, torch.no_grad(), _evaluating(self.model), kernels, self._attention():
             return logits_of(self.model(ids, **self._options, **options))
+
+    def _attention(self) -> AbstractContextManager[None]:
+        return attention_as(self.model, self.stand_in) if self.stand_in else nullcontext()
 
     def _reset_rope(self, batch: Batch) -> None:
         """Dynamic RoPE keeps the frequencies of the longest input so far, until it sees a short one."""

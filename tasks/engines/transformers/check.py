@@ -6,7 +6,7 @@ The self-check at load sees eight tokens. This sees windows of real lengths, and
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,11 +21,13 @@ from lossbook.tasks.engines.transformers import machine
 from lossbook.tasks.engines.transformers.body import Body
 from lossbook.tasks.engines.transformers.engine import Engine, Shortcut
 from lossbook.tasks.engines.transformers.head_choice import AGREEMENT
+from lossbook.tasks.engines.transformers.other_attention import textbook_attention
 
 TOKEN_AGREEMENT = 1e-3  # Nats, in the mean absolute difference. Errors that cancel in the perplexity show here.
 NO_DIVERGENCE = 1e-5  # The most mean KL of a model against itself.
 
-# Each path has the shortcuts of the one before, but for the Triton head. Those from PACKING on change the model.
+# Each path has the shortcuts of the one before, but for the Triton head. Those from BATCHES on run the model's
+# own attention kernel, and those from PACKING on change the model.
 _HEAD = Shortcut.TILES
 PATHS = {
     "tiled head": _HEAD,
@@ -52,26 +54,23 @@ def check_paths(
     """An `owned` model is changed as an engine would change it. An error of the plain path is raised."""
     body = Body(model)
     engine_with = partial(Engine, model, name=name, owned=owned, batch_tokens=batch_tokens)
-    loaded_with = body.kernel
-    plain = engine_with(allowed=Shortcut.NONE)
+    with textbook_attention(model):  # A fault in the device's kernel must not be in the reference too.
+        plain = engine_with(allowed=Shortcut.NONE)
+        expected, reference = _measure("plain", plain.score, windows, body.device)
+        rounding = _rounding(model, plain, windows, expected)
     dtype, details = str(plain.details["dtype"]), plain.details
-    expected, reference = _measure("plain", plain.score, windows, body.device)
-    rounding = _rounding(model, plain, windows, expected)
     rows = [reference]
     for path, allowed in PATHS.items():
         whole_model = Shortcut.BATCHES in allowed
         try:
-            if (
-                whole_model and body.kernel != loaded_with and loaded_with.startswith("flash_attention")
-            ):  # Plain drops it.
-                model.set_attn_implementation(loaded_with)
-            engine = engine_with(allowed=allowed)
-            details = engine.details
-            if reason := _unused(path, engine, owned):
-                rows.append(PathCheck(path=path, verdict="unused", reason=reason))
-                continue
-            run = _against_itself(engine) if path == "comparison" else engine.score
-            found, row = _measure(path, run, windows, body.device)
+            with nullcontext() if whole_model else textbook_attention(model):
+                engine = engine_with(allowed=allowed)
+                details = engine.details
+                if reason := _unused(path, engine, owned):
+                    rows.append(PathCheck(path=path, verdict="unused", reason=reason))
+                    continue
+                run = _against_itself(engine) if path == "comparison" else engine.score
+                found, row = _measure(path, run, windows, body.device)
         except Exception as error:
             # `eval` does without a kernel that does not compile or launch, so that is no fault in its results.
             verdict = "unused" if path == "Triton head" else "failed"

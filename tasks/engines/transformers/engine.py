@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 import torch
@@ -21,6 +21,7 @@ from lossbook.tasks.engines.transformers.cpu import heap
 from lossbook.tasks.engines.transformers.cpu.threads import one_worker
 from lossbook.tasks.engines.transformers.devices import upload
 from lossbook.tasks.engines.transformers.head import Head
+from lossbook.tasks.engines.transformers.other_attention import textbook_attention, usual_attention
 from lossbook.tasks.engines.transformers.quiet import quiet
 from lossbook.tasks.engines.transformers.schedule import Job, Run, Schedule
 from lossbook.tasks.engines.transformers.self_check import SelfCheck
@@ -62,12 +63,8 @@ class Engine:
             if owned and self._plain:
                 shortcuts.drop_flash_attention(body)
             parameters = body.count_parameters()
-            check = SelfCheck(body, name)
-            if check.sees_ahead(0.25 if getattr(model, "is_quantized", False) else None):
-                raise UnusableModelError(
-                    f"{name} is not a causal language model: its predictions change with the tokens that follow. "
-                    "Choose a model that predicts the next token."
-                )
+            check = _first_check(body, name, owned)
+            _require_causal(check, name)
             self.head: Head | None = check.find_head() if allowed & (Shortcut.TILES | Shortcut.TRITON) else None
             self._reduce = _reducer(self.head, check, allowed)
             tuned = allowed if owned else Shortcut.NONE
@@ -216,6 +213,39 @@ class Engine:
 
     def _check(self, window: Window, vocabulary: int | None) -> None:
         window.check(self.name, self._body.embeddings, min(self._ids, vocabulary or self._ids))
+
+
+def _first_check(body: Body, name: str, owned: bool) -> SelfCheck:
+    """FlashAttention takes neither float32 nor wide heads, such as Gemma 4's, and says so only as it runs."""
+    if "flash" in body.kernel:
+        with suppress(InputError):
+            check = SelfCheck(body, name)
+            if check.dtype.itemsize == 2 and not check.logits.isnan().any():
+                return check
+        if owned:
+            body.model.set_attn_implementation(usual_attention(body.model))
+        else:
+            body.stand_in = usual_attention(body.model)
+    return SelfCheck(body, name)
+
+
+def _require_causal(check: SelfCheck, name: str) -> None:
+    body = check.body
+    tolerance = 0.25 if getattr(body.model, "is_quantized", False) else None
+    if not check.sees_ahead(tolerance):
+        return
+    kernel, body.stand_in = body.kernel, None
+    with textbook_attention(body.model):
+        by_itself = check.sees_ahead(tolerance)
+    if by_itself:
+        raise UnusableModelError(
+            f"{name} is not a causal language model: its predictions change with the tokens that follow. "
+            "Choose a model that predicts the next token."
+        )
+    raise UnusableModelError(
+        f"{name} is not causal with its attention kernel ({kernel}, on {body.device} in {check.dtype}): tokens see "
+        "those that follow, so its loss would be too low. Upgrade torch, or pass --dtype float32 or another --device."
+    )
 
 
 def _reducer(head: Head | None, check: SelfCheck, allowed: Shortcut) -> head_choice.Reduce:

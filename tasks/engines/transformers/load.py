@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import os
 import shutil
 import tempfile
 import weakref
@@ -22,6 +23,7 @@ from lossbook.tasks.engines.transformers.placement import attention_kernels, pla
 from lossbook.tasks.engines.transformers.quiet import quiet
 from lossbook.tasks.engines.transformers.weight_files import shards
 
+ONE_THREAD = "HF_DEACTIVATE_ASYNC_LOAD"
 REPORTING = {"output_loading_info": True, "ignore_mismatched_sizes": True}
 
 
@@ -33,11 +35,13 @@ def load_model(
     Its attribute `load_notes` holds what the user should hear about it.
     """
     target = require_device(device)
-    with _loading(checkpoint) as warnings:
+    with _loading(checkpoint) as warnings, _in_one_thread() if target.type == "mps" else contextlib.nullcontext():
         adapter = adapters.adapter_config(checkpoint) if checkpoint.adapter else None
-        model, notes = _load(checkpoint, target, getattr(torch, dtype), max_memory)
+        weights = adapters.adapter_weights(checkpoint) if adapter else {}
+        whole = adapters.is_for_whole_model(weights)
+        model, notes = _load(checkpoint, target, getattr(torch, dtype), max_memory, with_tower=whole)
         if adapter:
-            model, more = adapters.adapt(model, checkpoint, adapter)
+            model, more = adapters.adapt(model, checkpoint, adapter, weights)
             notes += more
     model.load_notes = notes + warning_notes(checkpoint, warnings)
     loaded: torch.nn.Module = model.eval().requires_grad_(False)
@@ -84,8 +88,26 @@ def _loading(checkpoint: Checkpoint) -> Iterator[list[str]]:
         raise _explain(checkpoint, error) from error
 
 
+@contextlib.contextmanager
+def _in_one_thread() -> Iterator[None]:
+    """transformers copies and casts weights in several threads, on which MPS crashes or hangs."""
+    if ONE_THREAD in os.environ:
+        yield
+        return
+    os.environ[ONE_THREAD] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[ONE_THREAD]
+
+
 def _load(
-    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, max_memory: Mapping[str, str] | None
+    checkpoint: Checkpoint,
+    device: torch.device,
+    dtype: torch.dtype,
+    max_memory: Mapping[str, str] | None,
+    *,
+    with_tower: bool,
 ) -> tuple[Any, list[str]]:
     options: dict[str, Any] = placement(device, max_memory) | _trust(checkpoint) | REPORTING
     options |= {"dtype": dtype, "local_files_only": True, "use_kernels": False}
@@ -104,7 +126,7 @@ def _load(
             for file in Path(checkpoint.folder).absolute().iterdir():
                 if not file.name.startswith("adapter_"):
                     Path(folder, file.name).symlink_to(file)
-        model, report = _from_pretrained(_auto_class(config), folder, config, device, options)
+        model, report = _from_pretrained(_auto_class(config, with_tower=with_tower), folder, config, device, options)
         notes += account(checkpoint, model, report)
         notes += quantizers.check_dequantized(checkpoint, config, model)
         weakref.finalize(model, cleanup.pop_all().close)
@@ -153,12 +175,12 @@ def _config(checkpoint: Checkpoint) -> Any:
     return config
 
 
-def _auto_class(config: Any) -> Any:
+def _auto_class(config: Any, *, with_tower: bool = False) -> Any:
     """A vision-language model that is given no image runs its language model alone."""
     own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
-    if own_code or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        return transformers.AutoModelForCausalLM
     known = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if own_code or (type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not (known and with_tower)):
+        return transformers.AutoModelForCausalLM
     return transformers.AutoModelForImageTextToText if known else None
 
 

@@ -16,6 +16,7 @@ from lossbook.tasks.engines.transformers.head import Head
 
 LENGTH = 8
 SHARED = 4  # The first two windows start with this many equal ids.
+PROBED = 10  # positions that are probed for causality. Up to 8, a device may use another kernel than for real text.
 
 # The error allowed, as a share of the values' spread. Rounding stays well below it, and a wrong formula far above.
 TOLERANCES = {torch.float64: 2e-4, torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
@@ -85,8 +86,19 @@ class SelfCheck:
         return bool(error <= (tolerance or self.tolerance) * spread + slack)
 
     def sees_ahead(self, tolerance: float | None = None) -> bool:
-        first, second = (self.logits[start : start + SHARED] for start in (0, LENGTH))
-        return not self.agrees(first, second, tolerance, self.dtype)
+        """At any position, since a kernel's mask may be right between groups of tokens and wrong within them."""
+        length = min(PROBED, getattr(self.body.config, "max_position_embeddings", None) or PROBED)
+        count = min(self.body.embeddings or 2, 1000)
+        first = np.random.default_rng(1).integers(0, count, length + 1)
+        rows = [np.concatenate([first[:same], (first[same:] + 1) % count]) for same in range(1, length + 1)]
+        with torch.no_grad():
+            logits = self.body.logits(Batch.of([Window(row, np.arange(length + 1) > 0) for row in rows]))
+        *changed, original = logits.unflatten(0, (length, length))
+        return not all(
+            self.agrees(row[part], original[part], tolerance, self.dtype)
+            for same, row in enumerate(changed, start=1)
+            for part in (slice(same), slice(same - 1, same))
+        )
 
     def holds(self, run: Callable[[Batch], torch.Tensor], *, packed: bool = False, alone: bool = False) -> bool:
         """Whether `run` gives the model's logits: in a batch of mixed lengths, or `alone` in the first batch again."""

@@ -11,7 +11,7 @@ from lossbook.tasks.engines.transformers.batches import Batch
 from lossbook.tasks.engines.transformers.body import Body
 from lossbook.tasks.engines.transformers.cpu import layers
 from lossbook.tasks.engines.transformers.cpu.threads import worker_count
-from lossbook.tasks.engines.transformers.placement import own_attention
+from lossbook.tasks.engines.transformers.other_attention import usual_attention
 from lossbook.tasks.engines.transformers.self_check import SelfCheck, succeeds
 
 Run = Callable[[Batch], torch.Tensor]
@@ -20,8 +20,7 @@ Run = Callable[[Batch], torch.Tensor]
 def drop_flash_attention(body: Body) -> None:
     """It is the one shortcut that loading takes."""
     if body.kernel.startswith("flash_attention"):
-        usual = "sdpa" if getattr(body.model, "_supports_sdpa", False) else "eager"
-        body.model.set_attn_implementation(own_attention(body.model.config) or usual)
+        body.model.set_attn_implementation(usual_attention(body.model))
 
 
 def pack_windows(body: Body, check: SelfCheck, run: Run) -> bool:
