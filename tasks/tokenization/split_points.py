@@ -15,6 +15,7 @@ from collections.abc import Iterator
 
 from tokenizers import Tokenizer, models
 
+from lossbook.store.errors import InputError
 from lossbook.tasks.tokenization.patterns import Pattern, literal, read_pattern
 from lossbook.tasks.tokenization.stages import Stage, normalizer_of, stages_of
 from lossbook.tasks.tokenization.vocabulary import spell_bytes
@@ -24,6 +25,9 @@ ANCHOR = "a"
 
 # Only these may follow a split point: none of them combines with a neighbour under Unicode normalization.
 _CANDIDATE = re.compile(r"\S[ \n，。、]")
+_ANY_CANDIDATE = re.compile(r"\S(?=[ -~\n，。、])")  # for text such as minified JSON. These take longer to check.
+REACH = 2_000  # characters in which one of the first kind is looked for
+MAX_UNCUT = 10_000_000  # characters. One call of a tokenizer takes over 100 bytes of memory for each.
 _BY_CHARACTER = {"NFC", "NFD", "NFKC", "NFKD", "Lowercase", "StripAccents", "BertNormalizer", "Nmt", "Precompiled"}
 _AT_THE_ENDS = {"Prepend", "Strip"}
 _AT_WHITESPACE = {"Whitespace", "WhitespaceSplit", "BertPreTokenizer"}
@@ -62,8 +66,18 @@ class SplitPoints:
         yield anchor, text[start:]
 
     def find(self, text: str, start: int) -> int | None:
-        """The first split point from the index `start` on."""
-        return next((pair.start() + 1 for pair in _CANDIDATE.finditer(text, start - 1) if self.holds(pair[0])), None)
+        """A split point at the index `start`, or soon after it. None if the text ends first."""
+        for candidates, reach in ((_CANDIDATE, REACH), (_ANY_CANDIDATE, MAX_UNCUT)):
+            for found in candidates.finditer(text, start - 1, start + reach):
+                if self.holds(text[found.start() : found.start() + 2]):
+                    return found.start() + 1
+        if len(text) - start > MAX_UNCUT:
+            raise InputError(
+                f"The text from {text[start : start + 20]!r} on has over {MAX_UNCUT:,} characters with no place where "
+                "this tokenizer allows a cut, and would take gigabytes of memory. Divide it into shorter documents, "
+                "and take them one by one, as --protocol documents or rolling does."
+            )
+        return None
 
     def _check(self, left: str, right: str) -> bool:
         if not _is_inert(left):

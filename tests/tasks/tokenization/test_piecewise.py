@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lossbook.tasks.tokenization import decoder, pieces, word_table, words
+from lossbook.store.errors import InputError
+from lossbook.tasks.tokenization import decoder, pieces, split_points, word_table, words
 from lossbook.tasks.tokenization.cuts import find_cut
 from lossbook.tasks.tokenization.patterns import read_pattern
 from lossbook.tasks.tokenization.split_points import SplitPoints
@@ -26,6 +27,7 @@ EVERY_PAIR = "".join(f"{first}{second} a " for first in FRAGMENTS for second in 
 def tiny_limits(monkeypatch):
     """Cut at every split point, and make every buffer overflow."""
     monkeypatch.setattr(pieces, "PIECE_CHARACTERS", 1)
+    monkeypatch.setattr(split_points, "REACH", 1)
     monkeypatch.setattr(pieces, "BATCH_PIECES", 50)
     monkeypatch.setattr(words, "ROUND_CHARACTERS", 100)
     monkeypatch.setattr(word_table, "MAX_WORDS", 200)
@@ -82,6 +84,7 @@ def test_the_chunks_of_a_stream_have_the_ids_of_one_call(name, text, plain):
 @pytest.mark.parametrize("name", ZOO)
 def test_no_pair_of_awkward_neighbours_changes_the_ids(name, monkeypatch):
     monkeypatch.setattr(words, "ROUND_CHARACTERS", 10_000)
+    monkeypatch.setattr(split_points, "REACH", 1)
     monkeypatch.setattr(pieces, "BATCH_PIECES", 10_000)
     encoder = encoder_of(name)
     assert encoder.encode_stream(EVERY_PAIR).ids.tolist() == one_call(encoder, EVERY_PAIR)
@@ -123,3 +126,18 @@ def test_a_pattern_sees_across_when_one_match_could_take_both_characters(source,
 @pytest.mark.parametrize("source", ["a*", "^a", r"a\b", "(?<=a)b", r"(a)\1", "(?x)a", "a(?=bc)"])
 def test_a_pattern_that_is_not_understood_proves_nothing(source):
     assert read_pattern(source) is None
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama3"])
+def test_minified_json_is_cut_into_short_pieces(name):
+    encoder, text = encoder_of(name), '{"id":1234,"tags":["cat","dog"],"x":-0.5},' * 50
+    assert max(len(piece) for _, piece in encoder.splits.pieces(text, "", 20)) < 40
+    assert encoder.encode_documents([text])[0].ids.tolist() == one_call(encoder, text)
+
+
+def test_text_that_cannot_be_cut_is_refused_past_a_limit(monkeypatch):
+    monkeypatch.setattr(split_points, "MAX_UNCUT", 1000)
+    encoder = encoder_of("gpt2")
+    assert encoder.encode_documents(["ACGT" * 200])[0].ids.tolist() == one_call(encoder, "ACGT" * 200)
+    with pytest.raises(InputError, match="over 1,000 characters with no place"):
+        encoder.encode_documents(["ACGT" * 300])
