@@ -17,6 +17,7 @@ from lossbook.tasks.engines.transformers.head import Head
 LENGTH = 8
 SHARED = 4  # The first two windows start with this many equal ids.
 PROBED = 10  # positions that are probed for causality. Up to 8, a device may use another kernel than for real text.
+PROBES_AT_ONCE = 3
 
 # The error allowed, as a share of the values' spread. Rounding stays well below it, and a wrong formula far above.
 TOLERANCES = {torch.float64: 2e-4, torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
@@ -90,15 +91,17 @@ class SelfCheck:
         length = min(PROBED, getattr(self.body.config, "max_position_embeddings", None) or PROBED)
         count = min(self.body.embeddings or 2, 1000)
         first = np.random.default_rng(1).integers(0, count, length + 1)
-        rows = [np.concatenate([first[:same], (first[same:] + 1) % count]) for same in range(1, length + 1)]
-        with torch.no_grad():
-            logits = self.body.logits(Batch.of([Window(row, np.arange(length + 1) > 0) for row in rows]))
-        *changed, original = logits.unflatten(0, (length, length))
-        return not all(
-            self.agrees(row[part], original[part], tolerance, self.dtype)
-            for same, row in enumerate(changed, start=1)
-            for part in (slice(same), slice(same - 1, same))
-        )
+        scored = np.arange(length + 1) > 0
+        for start in range(1, length, PROBES_AT_ONCE):
+            shared = range(start, min(start + PROBES_AT_ONCE, length))
+            rows = [first, *(np.concatenate([first[:same], (first[same:] + 1) % count]) for same in shared)]
+            logits = self.body.logits(Batch.of([Window(row, scored) for row in rows]))
+            original, *changed = logits.unflatten(0, (len(rows), length))
+            for same, row in zip(shared, changed, strict=True):
+                parts = (slice(same), slice(same - 1, same))  # the last alone too, so that the others do not dilute it
+                if not all(self.agrees(row[part], original[part], tolerance, self.dtype) for part in parts):
+                    return True
+        return False
 
     def holds(self, run: Callable[[Batch], torch.Tensor], *, packed: bool = False, alone: bool = False) -> bool:
         """Whether `run` gives the model's logits: in a batch of mixed lengths, or `alone` in the first batch again."""

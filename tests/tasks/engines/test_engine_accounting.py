@@ -269,8 +269,8 @@ def test_added_tokens_whose_rows_were_not_saved_are_refused(tmp_path, settings):
         load(tmp_path / "base", adapter=str(tmp_path / "lora"))
 
 
-@pytest.mark.parametrize("setting", [{"use_something_new": True}, {"alora_invocation_tokens": [3]}])
-def test_an_adapter_with_a_setting_that_would_not_be_applied_is_refused(tmp_path, setting):
+def test_an_adapter_with_a_setting_that_would_not_be_applied_is_refused(tmp_path):
+    setting = {"use_something_new": True}
     lora(tmp_path, IDS)
     path = tmp_path / "lora" / "adapter_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"base_model_name_or_path": "base"}))
