@@ -39,12 +39,12 @@ SET_FORMS = {
     "calibration_json": ("lists", ".json"),
 }
 OURS = ("base", "out", "work", "scheme", "threads", *SET_FORMS)
-MAX_FILES = 1000  # of a folder that is keyed
+MAX_FILES = 10_000  # of a folder that is keyed
 
 
 def set_up(asked: Asked) -> Setup:
     arguments = [str(word) for word in asked.options.get("command", ())]
-    tool = find_tool(arguments, asked.tool_options, asked.folder)
+    tool = find_tool(arguments, asked.tool_options, asked.folder, asked.scheme)
     takes_set = bool(SET_FORMS.keys() & placeholders(arguments))
     return Setup(
         tool=tool,
@@ -118,7 +118,7 @@ def quantize_by_command(
         return put_model(store, path, work, base, tool.name, list(folder_warnings(tool)))
 
 
-def find_tool(arguments: Sequence[str], options: Mapping[str, str], base: Path) -> Tool:
+def find_tool(arguments: Sequence[str], options: Mapping[str, str], base: Path, scheme: str = "") -> Tool:
     """A file or folder that an argument names, alone or after `=`, is keyed by its name and bytes, not its place."""
     if not arguments:
         raise InputError("--with command needs --command, as in --command 'my-quantizer {base} {out}'.")
@@ -136,30 +136,33 @@ def find_tool(arguments: Sequence[str], options: Mapping[str, str], base: Path) 
         raise InputError(
             f"{arguments[0]} is not a program on the PATH, nor an executable file. Install it, or give its path."
         )
-    words = [filled(argument, options) for argument in arguments[1:]]
+    words = [filled(argument, {**options, "scheme": scheme}) for argument in arguments[1:]]
     files, folders, keyed = [program], {}, [program.name]
-    for word in words:
+    for argument, word in zip(arguments[1:], words, strict=True):
         paths = {text: absolute(text, base) for text in (word, word.partition("=")[2]) if text and "\0" not in text}
         text = next((text for text, path in paths.items() if os.path.exists(path)), "")  # noqa: PTH110 (it never raises)
+        is_label = text == scheme and argument.endswith("{scheme}")  # a folder of that name is likelier to be --out
         if text and paths[text].is_file():
             files.append(paths[text])
-            word = word.removesuffix(text) + paths[text].name
-        elif text and paths[text].is_dir():
+        elif text and paths[text].is_dir() and not is_label:
             folders[text] = folder_digest(paths[text], base)
-            word = word.removesuffix(text) + paths[text].name if folders[text] else word
-        keyed.append(word)
-    modules, versions = python_code(files, words, base)
-    known = [keyed, dict(options), list(folders.values()), versions]
-    tool = Tool.of(program.name, {"program": program, "folder": base}, [*files, *modules], known)
+        else:
+            keyed.append(filled(argument, options))  # the scheme is keyed by the step
+            continue
+        keyed.append(word.removesuffix(text) + paths[text].name)
+    code = python_code(files, words, base)
+    known = [keyed, dict(options), list(folders.values()), code.versions]
+    tool = Tool.of(program.name, {"program": program, "folder": base}, [*files, *code.files], known)
     return replace(tool, arguments=tuple(arguments[1:]), folders=folders)
 
 
-def folder_digest(folder: Path, base: Path) -> str | None:
-    """None for one that is too large, or that holds the working folder and so all that a run writes."""
-    if base.resolve().is_relative_to(folder.resolve()):
-        return None
-    if len(paths := sorted(islice(_contents(folder), MAX_FILES + 1))) > MAX_FILES:
-        return None
+def folder_digest(folder: Path, base: Path) -> str:
+    holds_output = base.resolve().is_relative_to(folder.resolve())
+    if holds_output or len(paths := sorted(islice(_contents(folder), MAX_FILES + 1))) > MAX_FILES:
+        raise InputError(
+            f"--command names {folder}, which holds {'the working folder' if holds_output else 'too many files'}, so "
+            "a change there would go unseen. Name the files that the tool reads, or a smaller folder."
+        )
     readable = (path for path in paths if path.is_file() and os.access(path, os.R_OK))
     return digest_of({path.relative_to(folder).as_posix(): file_digest(path) for path in readable})
 
@@ -168,16 +171,18 @@ def folder_warnings(tool: Tool) -> Iterator[str]:
     """Once the command has run. Its folders are not watched as its files are, since it may well write to one."""
     base = Path(tool.paths["folder"])
     for text, digest in tool.folders.items():
-        if digest is None:
-            yield (
-                f"the folder {text} is not keyed, as it holds the working folder or over {MAX_FILES:,} files. "
-                "After a change there, give --force."
-            )
-        elif folder_digest(absolute(text, base), base) != digest:
+        if not _is_unchanged(absolute(text, base), base, digest):
             yield (
                 f"the folder {text} changed during the run. It is keyed, so the next run will quantize again. "
                 "For a folder that the command writes to, give it {work}."
             )
+
+
+def _is_unchanged(folder: Path, base: Path, digest: str) -> bool:
+    try:
+        return folder_digest(folder, base) == digest
+    except InputError:  # the tool has filled it, which must not cost its result
+        return False
 
 
 def _contents(top: Path) -> Iterator[Path]:

@@ -14,18 +14,21 @@ from lossbook.store.folder import Store
 from lossbook.store.records import Record
 from lossbook.store.steps import Output, step
 from lossbook.store.weights import work_folder
+from lossbook.tasks.engines.transformers.extras import TOWER, extra_kind
 from lossbook.tasks.models.locate import ModelFiles
 from lossbook.tasks.models.placement import ToolRun
 from lossbook.tasks.models.tokenizer_files import SETTINGS, VOCABULARY
 from lossbook.tasks.quantizers.models import BESIDE, least_bytes, linked_folder, put_model
 from lossbook.tasks.quantizers.process import run_tool
 from lossbook.tasks.quantizers.setup import Asked, Calibration, Setup, Steps
+from lossbook.tasks.quantizers.tensors import tensors_of
 from lossbook.tasks.quantizers.tool import CalibrationUse, Tool, answer, checked_options, find_python, package_versions
 
 OWN_OPTIONS = ("python",)
 WRITES = "folder"
 SCRIPT = Path(__file__).with_name("llm_compressor_script.py")
 PACKAGES = ("llmcompressor", "compressed-tensors", "transformers", "torch")
+INNER_ROUTER = re.compile(r"\.(?:router|gate|gating)\.[\w.]+\.weight$")
 COMMON = {"group-size": int, "symmetric": bool, "ignore": str, "dtype": str}
 OPTIONS: dict[str, dict[str, type]] = {
     "GPTQ": COMMON | {"dampening-frac": float, "block-size": int, "actorder": str},
@@ -71,11 +74,16 @@ def make(steps: Steps, setup: Setup, calibration: Calibration | None) -> tuple[R
         scheme=setup.scheme,
         options=setup.options,
         how=steps.how,
+        leaves_more=_has_tower_or_inner_router(steps.base),
     )
     return steps.one(call), []
 
 
-@step(version=1)
+def _has_tower_or_inner_router(base: ModelFiles) -> bool:
+    return any(extra_kind(one.name, {}) == TOWER or INNER_ROUTER.search(one.name) for one in tensors_of(base))
+
+
+@step(version=1, added=("leaves_more",))
 def compress(
     store: Store,
     *,
@@ -86,7 +94,9 @@ def compress(
     scheme: str,
     options: dict[str, Any],
     how: ToolRun,
+    leaves_more: bool = False,
 ) -> Output:
+    """`leaves_more` is only for the key: the script finds a tower or a router's inner layers by itself."""
     require_room(store.root, least_bytes(base, scheme), f"{base.name} as {scheme}")
     with work_folder(store) as work:
         job = {
@@ -125,11 +135,11 @@ def quantize(tool: Tool, job: Mapping[str, Any], work: Path, how: ToolRun) -> tu
     """The folder, and the warnings about it. `job` is what the script reads."""
     shutil.copyfile(SCRIPT, work / SCRIPT.name)  # where it is, its neighbours would shadow that environment's packages
     (work / "job.json").write_text(json.dumps(job))
-    log = run_tool("llm-compressor", [tool.paths["python"], SCRIPT.name], work, how)
+    run_tool("llm-compressor", [tool.paths["python"], SCRIPT.name], work, how)
     base = work / job["base"]
     for name in (file.relative_to(base).as_posix() for file in base.rglob("*")):
         # The base's own files, since another version of transformers would save them in its own way.
         if any(pattern.fullmatch(name) for pattern in (VOCABULARY, SETTINGS, BESIDE)) or name.endswith(".py"):
             (work / "out" / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(base / name, work / "out" / name)
-    return work / "out", re.findall(r"^lossbook warning: (.+)", log, re.MULTILINE)
+    return work / "out", [f"llm-compressor says: {text}" for text in json.loads((work / "warnings.json").read_bytes())]

@@ -19,7 +19,8 @@ from lossbook.tasks.models import loaded
 from lossbook.tasks.models.accounted import passes_check
 from lossbook.tasks.models.locate import ModelFiles, TokenizerFiles, locate_model
 from lossbook.tasks.models.places import open_place
-from lossbook.tasks.quantizers.process import failure
+from lossbook.tasks.quantizers.process import ToolError, failure
+from lossbook.tasks.quantizers.tensors import check_result
 
 GGUF = "model.gguf"
 # No score depends on these, but a tool carries them over into its result.
@@ -85,12 +86,16 @@ def put_model(
         model = replace(model, accounted=passes_check(checkpoint, model.digest, model.libraries))
     everything = model.folder.rglob("*.gguf" if model.gguf_file else "*")
     found = sorted({path_of(model), *everything} - {model.folder / LISTING})
+    try:
+        warnings = [*(warnings or []), *check_result(base, model, [one for one in found if one.is_file()])]
+    except InputError as error:
+        raise ToolError(f"{tool} made a model that cannot be right, and nothing was kept. {error}.") from None
     files = {one.relative_to(model.folder).as_posix(): put_weights(store, one, work) for one in found if one.is_file()}
     with store.temporary(".json") as listing:
         listing.write_text(json.dumps({name: one.file for name, one in files.items()}))
         manifest = store.put(listing, "model", digest=model.digest)
     facts = {"model": _facts(model), "tokenizer": model.tokenizer and _facts(model.tokenizer)}
-    return Output(manifest, list(files.values()), facts | {"files": list(files), "warnings": warnings or []})
+    return Output(manifest, list(files.values()), facts | {"files": list(files), "warnings": warnings})
 
 
 def model_of(store: Store, record: Record, base: ModelFiles, name: str, origin: str, location: str) -> ModelFiles:

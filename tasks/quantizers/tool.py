@@ -22,10 +22,13 @@ from lossbook.tasks.sources.paths import absolute
 CalibrationUse = Literal["needed", "optional", "ignored"]
 Pairs = tuple[tuple[str, str], ...]
 FOLDER = "folder"
-VERSIONS = f"""
-import importlib.metadata as m, sys
+PRINT_FOLDERS = f"""
+import sys
 for path in sys.path[1:]:
     print("lossbook {FOLDER}", path)
+"""
+VERSIONS = f"""{PRINT_FOLDERS}
+import importlib.metadata as m
 for name in sys.argv[1:]:
     for found in list(m.distributions(name=name))[:1]:
         print("lossbook", name, found.version)
@@ -40,7 +43,7 @@ class Tool(Outside):
     name: str  # with its version
     paths: Mapping[str, str]  # of what is run, by its part in the work
     arguments: tuple[str, ...] = ()  # of a command, as they were given
-    folders: Mapping[str, str | None] = field(default_factory=dict)  # that those name, with a digest if keyed
+    folders: Mapping[str, str] = field(default_factory=dict)  # that those name, with their digests
 
     @classmethod
     def of(cls, name: str, paths: Mapping[str, Path], files: Iterable[Path], version: object = None) -> "Tool":

@@ -1,4 +1,4 @@
-"""llama.cpp: its converter, `llama-imatrix` and `llama-quantize`, and what their files and logs say."""
+"""`llama-imatrix` and `llama-quantize`, and what their files and logs say."""
 
 import json
 import os
@@ -11,19 +11,20 @@ from typing import Any
 from lossbook.store.errors import InputError, suggestion
 from lossbook.tasks.models.placement import ToolRun
 from lossbook.tasks.quantizers.process import failure, run_tool
-from lossbook.tasks.quantizers.tool import CalibrationUse, Pairs, Tool, answer, find_program, package_versions
+from lossbook.tasks.quantizers.tool import CalibrationUse, Pairs, Tool, answer, find_program
 from lossbook.tasks.sources.paths import absolute
 
 QUANTIZE, IMATRIX, TOKENIZE = "llama-quantize", "llama-imatrix", "llama-tokenize"
-CONVERTER = "convert_hf_to_gguf.py"
-CONVERTER_NEEDS = ("torch", "transformers", "numpy", "sentencepiece")
+FILTERS = ("include-weights", "exclude-weights")  # of the tensors that get their importance
 OPTIONS = {
     **dict.fromkeys(("pure", "leave-output-tensor", "allow-requantize", "process-output"), bool),
-    **dict.fromkeys(("output-tensor-type", "token-embedding-type", "include-weights", "exclude-weights"), str),
+    **dict.fromkeys(("output-tensor-type", "token-embedding-type", *FILTERS), str),
 }
 NEEDS_IMPORTANCE = re.compile(r"IQ1_.*|IQ2_.*|IQ3_XXS|IQ3_XS|Q2_K_S")
 FLOATS = ("F32", "F16", "BF16")
 IGNORES_IMPORTANCE = (*FLOATS, "Q8_0", "Q1_0", "TQ1_0", "TQ2_0", "MXFP4_MOE", "MXFP4")
+UNMEASURED_TYPE, UNMEASURED_BLOCK = "Q4_K", 256
+SYSTEM_CONFIG = Path("/etc/llama.cpp/config.ini")
 MIN_LENGTH = 16  # llama-imatrix passes over shorter batches
 # The quantized file records these names, so they must not vary.
 TEXT, MATRIX = "calibration.txt", "imatrix.gguf"
@@ -44,18 +45,9 @@ def find_tool(folder: Any, base: Path) -> Tool:
     # The programs are thin, and a build from an archive does not know its own version.
     libraries = [path for path in nearby if re.match(r"lib(llama|ggml).*\.(so|dylib)", path.name)]
     files = [paths[QUANTIZE], paths[IMATRIX], *dict.fromkeys(path.resolve() for path in libraries if path.exists())]
+    files += [SYSTEM_CONFIG] if SYSTEM_CONFIG.is_file() else []  # the programs cannot be kept from reading it
     said = answer(paths[IMATRIX], ["--version"], r"^(version): *(.*\S)", about=Tool.of("", {}, files).digest)
     return Tool.of(f"llama.cpp {said[0][1]}", paths, files)
-
-
-def find_converter(spec: Any, python: Path, base: Path) -> Tool:
-    path = absolute(spec, base)
-    script = (path / CONVERTER if path.is_dir() else path).resolve()
-    if not script.is_file():
-        raise InputError(f"There is no converter at {spec}. Give --converter the {CONVERTER} of llama.cpp's source.")
-    versions = package_versions(python, (*CONVERTER_NEEDS, "gguf"))
-    own = sorted(file for package in ("conversion", "gguf-py/gguf") for file in (script.parent / package).rglob("*.py"))
-    return Tool.of(CONVERTER, {"python": python, "script": script}, [script, *own], versions)
 
 
 def checked_scheme(tool: Tool, scheme: str) -> str:
@@ -85,16 +77,6 @@ def calibration_use(scheme: str, types: Pairs, options: Mapping[str, Any]) -> Ca
     if any(map(NEEDS_IMPORTANCE.fullmatch, kinds)):
         return "needed"
     return "ignored" if set(kinds) <= set(IGNORES_IMPORTANCE) and not options.get("process-output") else "optional"
-
-
-def convert(converter: Tool, folder: Path, dtype: str | None, work: Path, how: ToolRun) -> Path:
-    """In the checkpoint's own type, so that nothing is rounded twice."""
-    kind = {"bfloat16": "bf16", "float16": "f16"}.get(dtype or "", "f32")
-    program = [converter.paths["python"], "-B", converter.paths["script"]]
-    environment = {key: value for key, value in os.environ.items() if key != "NO_LOCAL_GGUF"}
-    arguments = [*program, folder.name, "--outtype", kind, "--outfile", "out.gguf"]
-    run_tool(CONVERTER, arguments, work, how, environment=environment)
-    return work / "out.gguf"
 
 
 def measure(tool: Tool, model: Path, text: bytes, shape: Sequence[int], head: bool, work: Path, how: ToolRun) -> Path:
@@ -137,7 +119,7 @@ def unseen_experts(matrix: Path) -> dict[str, int]:
 
 def quantize(
     tool: Tool,
-    model: Path,
+    files: Sequence[Path],
     scheme: str,
     matrix: Path | None,
     types: Pairs,
@@ -145,16 +127,59 @@ def quantize(
     work: Path,
     how: ToolRun,
 ) -> tuple[Path, list[str]]:
-    """The file, and the warnings about it."""
-    arguments = [word for pattern, kind in types for word in ("--tensor-type", f"{pattern}={kind}")]
+    """The file, and the warnings about it. `files` are the base's, with the first of a split model first."""
+    spared = _unmeasured(files, matrix, scheme, types) if matrix else []
+    patterns = [*((f"^{re.escape(name)}$", UNMEASURED_TYPE) for name in spared), *types]
+    arguments = [word for pattern, kind in patterns for word in ("--tensor-type", f"{pattern}={kind}")]
     for name, value in options.items():
-        arguments += [f"--{name}"] if value is True else [f"--{name}", value]
+        for one in value if isinstance(value, list) else [value]:
+            arguments += [f"--{name}"] if one is True else [f"--{name}", one]
     if matrix:
         (work / MATRIX).symlink_to(matrix)
         arguments += ["--imatrix", MATRIX]
-    arguments += [str(model), "out.gguf", scheme, *[str(how.threads)] * bool(how.threads)]
+    arguments += [str(files[0]), "out.gguf", scheme, *[str(how.threads)] * bool(how.threads)]
     log = _run(tool, QUANTIZE, arguments, work, how)
-    return work / "out.gguf", [*_warnings(log), *_unmet(work / "out.gguf", types)]
+    warnings = [*_warnings(log), *_unmet(work / "out.gguf", types)]
+    if spared:
+        warnings.append(
+            f"layers that text does not reach, such as those for multi-token prediction, have no importance. So "
+            f"{UNMEASURED_TYPE} was asked for {len(spared)} of its tensors, such as {spared[0]}."
+        )
+    return work / "out.gguf", warnings
+
+
+def _unmeasured(files: Sequence[Path], matrix: Path, scheme: str, types: Pairs) -> list[str]:
+    """The tensors at which the tool would abort: their type needs importance, and their whole layer has none."""
+    from lossbook.tasks.engines.gguf_reader import Reader
+
+    def layer(name: str) -> str:
+        return ".".join(name.split(".")[:2])
+
+    def needs_importance(name: str) -> bool:
+        kind = next((kind for pattern, kind in types if re.search(pattern, name)), scheme)
+        return bool(NEEDS_IMPORTANCE.fullmatch(kind))
+
+    measured = {layer(one.name) for one in Reader(matrix).tensors}
+    tensors = (one for file in files for one in Reader(file).tensors if one.name.startswith("blk."))
+    matrices = (one.name for one in tensors if len(one.shape) > 1 and one.shape[0] % UNMEASURED_BLOCK == 0)
+    return [name for name in matrices if layer(name) not in measured and needs_importance(name)]
+
+
+def names_in(text: str) -> list[str]:
+    if not (names := [name.strip() for name in text.split(",") if name.strip()]):
+        raise InputError(f"{text!r} names no tensor. Write names with commas between them, as in attn_q,attn_k.")
+    return names
+
+
+def check_filter(option: str, names: str | list[str], matrix: Path) -> None:
+    """The tool looks for each name within those of the measured tensors, and says nothing if it finds none."""
+    from lossbook.tasks.engines.gguf_reader import Reader
+
+    measured = [one.name.removesuffix(".counts") for one in Reader(matrix).tensors if one.name.endswith(".counts")]
+    for name in [names] if isinstance(names, str) else names:
+        if not any(name in tensor for tensor in measured):
+            parts = dict.fromkeys(tensor.split(".")[-2] for tensor in measured)
+            raise InputError(f"{name} in {option} matches no tensor that has importance. {suggestion(name, parts)}")
 
 
 def check_types(files: Sequence[Path], types: Pairs, options: Mapping[str, Any]) -> None:
@@ -201,7 +226,8 @@ def _matrix(tool: Tool, arguments: list[str], work: Path, how: ToolRun) -> Path:
 
 
 def _run(tool: Tool, program: str, arguments: list[str], work: Path, how: ToolRun) -> str:
-    # These variables stand for flags, which would not be keyed. Those that only choose a device may stay.
-    unkeyed = re.compile(r"LLAMA_ARG_(?!DEVICE|N_GPU_LAYERS|MAIN_GPU|SPLIT_MODE|TENSOR_SPLIT).*")
+    # Variables and the user's config.ini act as flags that are not keyed. Variables that choose a device may stay.
+    unkeyed = re.compile(r"LLAMA_(?!ARG_(DEVICE|N_GPU_LAYERS|MAIN_GPU|SPLIT_MODE|TENSOR_SPLIT)$).*")
     environment = {key: value for key, value in os.environ.items() if not unkeyed.fullmatch(key)}
+    environment["XDG_CONFIG_HOME"] = str(work)
     return run_tool(program, [tool.paths[program], *arguments], work, how, environment=environment)

@@ -2,7 +2,7 @@
 
 from lossbook.store.errors import InputError
 from lossbook.store.records import Record
-from lossbook.tasks.quantizers.llama_cpp import programs
+from lossbook.tasks.quantizers.llama_cpp import converter, programs
 from lossbook.tasks.quantizers.llama_cpp.importance import importance_of
 from lossbook.tasks.quantizers.llama_cpp.steps import convert_to_gguf, quantize_gguf
 from lossbook.tasks.quantizers.models import is_quantized, least_bytes
@@ -25,9 +25,18 @@ def set_up(asked: Asked) -> Setup:
             f"{base.name} is already quantized ({base.quantization}). Start from the original weights, "
             "or give --tool-option allow-requantize=true."
         )
-    idle = [f"--{name}" for name in ("converter", "python") if base.gguf_file and name in asked.options]
     use = programs.calibration_use(scheme, types, options)
     needer = f"{scheme} with these tensor types" if types else scheme
+    if filters := [name for name in programs.FILTERS if name in options]:
+        if filters[1:]:
+            raise InputError("llama.cpp takes include-weights or exclude-weights, not both. Drop one.")
+        if use == "ignored":
+            raise InputError(f"{scheme} takes no importance for {filters[0]} to choose from. Drop that option.")
+        use, needer = "needed", f"--tool-option {filters[0]}"
+        # One name stays a string, as in the keys of existing results.
+        names = programs.names_in(options[filters[0]])
+        options[filters[0]] = names[0] if len(names) == 1 else names
+    idle = [f"--{name}" for name in ("converter", "python") if base.gguf_file and name in asked.options]
     return Setup(
         tool=tool,
         scheme=scheme,
@@ -42,7 +51,8 @@ def set_up(asked: Asked) -> Setup:
 
 
 def make(steps: Steps, setup: Setup, calibration: Calibration | None) -> tuple[Record, list[str]]:
-    gguf, warnings = steps.base, []
+    gguf = steps.base
+    warnings: list[str] = []
     if setup.converter:
         converted = steps.one(convert_to_gguf(base=gguf, beside=steps.beside, tool=setup.converter, how=steps.how))
         gguf = steps.model_of(converted)
@@ -52,6 +62,9 @@ def make(steps: Steps, setup: Setup, calibration: Calibration | None) -> tuple[R
     if calibration:
         matrix, more = importance_of(steps, calibration.parts, gguf, setup.tool, head)
         warnings += more
+        for option in options.keys() & programs.FILTERS:
+            if matrix.size:  # a plan has none yet
+                programs.check_filter(option, options[option], steps.store.path(matrix))
     call = quantize_gguf(
         base=gguf,
         importance=matrix,
@@ -68,7 +81,8 @@ def _converter(asked: Asked) -> Tool:
     if "converter" not in asked.options:
         raise InputError(
             f"{asked.base.name} is not a GGUF file, and llama.cpp's packages lack its converter. "
-            f"Get llama.cpp's source, and give --converter its {programs.CONVERTER}."
+            f"Get llama.cpp's source, and give --converter its {converter.CONVERTER}."
         )
+    converter.check_base(asked.base)
     python = find_python(asked.options.get("python"), asked.folder)
-    return programs.find_converter(asked.options["converter"], python, asked.folder)
+    return converter.find_converter(asked.options["converter"], python, asked.folder)

@@ -10,7 +10,7 @@ from lossbook.store.steps import Output, step
 from lossbook.store.weights import work_folder
 from lossbook.tasks.models.locate import ModelFiles
 from lossbook.tasks.models.placement import ToolRun
-from lossbook.tasks.quantizers.llama_cpp import programs
+from lossbook.tasks.quantizers.llama_cpp import converter, programs
 from lossbook.tasks.quantizers.models import least_bytes, linked_folder, path_of, put_model
 from lossbook.tasks.quantizers.tool import Pairs, Tool
 from lossbook.tasks.steps.sets import read_rows
@@ -20,7 +20,7 @@ from lossbook.tasks.steps.sets import read_rows
 def convert_to_gguf(store: Store, *, base: ModelFiles, beside: Outside, tool: Tool, how: ToolRun) -> Output:
     require_room(store.root, min(base.size, 2 * (base.parameters or 0)), f"{base.name} as a GGUF file")
     with work_folder(store) as work:
-        path = programs.convert(tool, linked_folder(base, beside, work), base.checkpoint_dtype, work, how)
+        path = converter.convert(tool, linked_folder(base, beside, work), base.checkpoint_dtype, work, how)
         return put_model(store, path, work, base, tool.name)
 
 
@@ -66,8 +66,9 @@ def quantize_gguf(
 ) -> Output:
     require_room(store.root, least_bytes(base, scheme), f"{base.name} as {scheme}")
     parts = [file.path for file in base.hashed if file.path.suffix.lower() == ".gguf"]  # it may be split
-    programs.check_types(list(dict.fromkeys([path_of(base), *parts])), tensor_types, options)
+    files = list(dict.fromkeys([path_of(base), *parts]))
+    programs.check_types(files, tensor_types, options)
     with work_folder(store) as work:
         matrix = store.path(importance) if importance else None
-        path, warnings = programs.quantize(tool, path_of(base), scheme, matrix, tensor_types, options, work, how)
+        path, warnings = programs.quantize(tool, files, scheme, matrix, tensor_types, options, work, how)
         return put_model(store, path, work, base, programs.QUANTIZE, warnings)

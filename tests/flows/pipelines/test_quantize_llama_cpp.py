@@ -11,11 +11,15 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, LlamaTokenizer, MixtralConfig, MixtralForCausalLM
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaTokenizer, MixtralConfig, MixtralForCausalLM
 
 import lossbook
 from lossbook.store.folder import Store
 from lossbook.store.records import all_records
+from lossbook.tasks.models.placement import ToolRun
+from lossbook.tasks.quantizers.llama_cpp import converter as converting
+from lossbook.tasks.quantizers.llama_cpp import programs as llama
 
 import tiny
 from gguf_models import write_gguf
@@ -212,6 +216,66 @@ def test_what_cannot_work_is_refused(quantize, cli, monkeypatch):
     assert "already quantized" in warnings(again)
 
 
+def test_each_name_of_include_weights_is_passed_and_one_that_matches_nothing_is_refused(quantize, cli):
+    def with_option(option, **how):
+        return quantize("Q4_0", "--calibration", "mix.toml", "--tool-option", option, **how)
+
+    quantize("Q4_0", out="plain.gguf")
+    (row,) = with_option("include-weights=attn_q,attn_k")["results"]
+    ours, plain = tensors("q.gguf"), tensors("plain.gguf")
+    changed = {name.split(".")[-2] for name in ours if not np.array_equal(ours[name].data, plain[name].data)}
+    assert changed == {"attn_q", "attn_k"} and row["calibration"] == "mix.toml"
+    for option in ("include-weights=attn_q,attn_x", "exclude-weights=attn_x"):
+        assert "attn_x in" in with_option(option, how=cli.refuses)
+    assert "needs a calibration set" in quantize("Q4_0", "--tool-option", "exclude-weights=attn_q", how=cli.refuses)
+
+
+def test_a_layer_that_text_does_not_reach_gets_a_type_that_needs_no_importance(project, programs):
+    """As a layer for multi-token prediction: the matrix is measured on a model that lacks it."""
+    for layers in (1, 2):
+        shape = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": layers}
+        model = AutoModelForCausalLM.from_pretrained(tiny.make_model(Path(f"deep{layers}"), **shape))
+        write_gguf(f"{layers}.gguf", model, tokenizer=tiny.make_tokenizer())
+    tool, how = llama.find_tool(programs, project), ToolRun(threads=1)
+    matrix = llama.measure(tool, project / "1.gguf", tiny.prose(50).encode(), (2, 32), False, project, how)
+    matrix = matrix.rename(project / "measured.gguf")
+    path, said = llama.quantize(tool, [project / "2.gguf"], "Q2_K_S", matrix, (), {}, project, how)
+    assert [tensors(path)[f"blk.{layer}.ffn_up.weight"].tensor_type.name for layer in (0, 1)] == ["Q2_K", "Q4_K"]
+    assert "Q4_K was asked for 7 of its tensors" in said[-1]
+
+
+def test_llama_cpp_reads_no_setting_that_is_not_keyed(tmp_path, monkeypatch):
+    for name in (llama.QUANTIZE, llama.IMATRIX):
+        (tmp_path / name).write_text('#!/bin/sh\necho version: 1; env; cat "$XDG_CONFIG_HOME/llama.cpp/config.ini"; :')
+        (tmp_path / name).chmod(0o755)
+    (config := tmp_path / "config" / "llama.cpp" / "config.ini").parent.mkdir(parents=True)
+    config.write_text("[*]\ncache-type-k = q4_0\n")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    for name in ("LLAMA_ARG_CACHE_TYPE_K", "LLAMA_MOE_RANDOM_ROUTING", "LLAMA_ARG_DEVICE"):
+        monkeypatch.setenv(name, "1")
+    tool = llama.find_tool(tmp_path, tmp_path)
+    seen = llama._run(tool, llama.IMATRIX, [], tmp_path, ToolRun()).splitlines()
+    assert [line for line in seen if line.startswith(("LLAMA_", "cache-type"))] == ["LLAMA_ARG_DEVICE=1"]
+    monkeypatch.setattr(llama, "SYSTEM_CONFIG", config)
+    assert llama.find_tool(tmp_path, tmp_path).digest != tool.digest
+
+
+def test_a_gemma_2_with_a_head_of_its_own_is_refused(quantize, cli):
+    shape = {"vocab_size": 320, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 8}
+    config = AutoConfig.for_model("gemma2", tie_word_embeddings=False, **shape)
+    AutoModelForCausalLM.from_config(config).save_pretrained("gemma")
+    assert "(lm_head.weight)" in quantize("Q8_0", "--converter", "llama.cpp", base="gemma", how=cli.refuses)
+
+
+def test_gpt_2s_masks_are_kept_from_the_converter_and_stay_in_the_base(tmp_path):
+    names = ["h.0.attn.bias", "h.0.attn.c_attn.bias", "h.0.attn.masked_bias"]
+    save_file({name: torch.ones(2) for name in names}, base := tmp_path / "model.safetensors")
+    (link := tmp_path / "links" / base.name).parent.mkdir()
+    link.symlink_to(base)
+    converting._drop_masks(link.parent)
+    assert list(load_file(link)) == ["h.0.attn.c_attn.bias"] and sorted(load_file(base)) == names
+
+
 def make_alpha_convertible():
     """The converter takes a byte-level tokenizer only if it is on its list, and any that is like Llama 2's."""
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁acehot", "▁t", "at"]
@@ -223,7 +287,7 @@ def make_alpha_convertible():
 def test_a_folder_is_converted_once_and_again_only_when_gc_took_it(quantize, converter, cli):
     make_alpha_convertible()
     made = quantize("Q4_0", "--converter", converter, "--calibration", "mix.toml", base="alpha")
-    assert made["results"][0]["base"] == "alpha"
+    assert made["results"][0]["base"] == "alpha" and "lacks" not in warnings(made)
     Path("alpha").rename("moved")
     assert quantize("Q8_0", "--converter", converter.parent, base="moved", out="q8.gguf")["steps"]["computed"] == 1
     assert lossbook.compare("moved", "q8.gguf", "story.txt", length=32, device="cpu").kl_mean < 0.01

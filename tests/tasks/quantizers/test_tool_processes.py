@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from lossbook.store import progress
+from lossbook.store.errors import InputError
 from lossbook.tasks.models.placement import ToolRun
 from lossbook.tasks.quantizers import command
 from lossbook.tasks.quantizers.process import ToolError, run_tool
@@ -107,6 +108,7 @@ def test_a_file_after_an_equals_sign_is_keyed_by_its_bytes(tmp_path):
         (["-m", "kit.main"], "kit/deep/round.py"),
         (["-m", "kit.main"], "helper.py"),
         (["run.py"], "helper.py"),
+        (["-c", "import sys; import helper"], "helper.py"),
         (["-m", "elsewhere"], "on_path/elsewhere.py"),
     ],
 )
@@ -137,15 +139,38 @@ def test_the_version_of_a_package_that_a_program_imports_is_keyed(tmp_path, monk
     assert command.find_tool([str(program), "{out}"], {}, tmp_path).digest != before
 
 
-def test_a_folder_that_is_not_keyed_or_that_changes_is_told_of(tmp_path):
+def test_a_folder_that_cannot_be_keyed_is_refused_and_one_that_changes_is_told_of(tmp_path, monkeypatch):
+    monkeypatch.setattr(command, "MAX_FILES", 50)
     (tmp_path / "logs").mkdir()
     (tmp_path / "loop").mkdir()
     for name in "ab":
         (tmp_path / "loop" / name).symlink_to(".")
-    tool = command.find_tool([sys.executable, ".", "loop", "logs", "{out}"], {}, tmp_path)
+    for folder, cause in {".": "the working folder", "loop": "too many files"}.items():
+        with pytest.raises(InputError, match=cause):
+            command.find_tool([sys.executable, folder, "{out}"], {}, tmp_path)
+    tool = command.find_tool([sys.executable, "logs", "{out}"], {}, tmp_path)
     (tmp_path / "logs" / "today").touch()
-    here, loop, logs = command.folder_warnings(tool)
-    assert "folder . is not keyed" in here and "loop is not keyed" in loop and "logs changed" in logs
+    (warning,) = command.folder_warnings(tool)
+    assert "logs changed" in warning
+
+
+@pytest.mark.parametrize(
+    ("word", "file"),
+    [("configs/{scheme}.txt", "configs/w4.txt"), ("--from=kits/{scheme}", "kits/w4/a.txt"), ("{scheme}", "w4")],
+)
+def test_what_the_scheme_names_is_keyed(tmp_path, word, file):
+    def write(text):
+        (tmp_path / file).write_text(text)
+        return command.find_tool([sys.executable, word, "{out}"], {}, tmp_path, "w4").digest
+
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    assert write("4") == write("4") != write("8")
+
+
+def test_an_output_folder_with_the_schemes_name_is_not_keyed(tmp_path):
+    before = command.find_tool([sys.executable, "{scheme}", "{out}"], {}, tmp_path, "w4").digest
+    (tmp_path / "w4").mkdir()
+    assert command.find_tool([sys.executable, "{scheme}", "{out}"], {}, tmp_path, "w4").digest == before
 
 
 def test_an_environments_versions_are_remembered_until_a_package_changes(tmp_path, monkeypatch):
