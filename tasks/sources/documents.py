@@ -72,6 +72,11 @@ def with_documents(rows: Iterator[Row], label: str, reading: Reading, tally: Tal
         return
     field = choose_field([row.values for row in sample], reading.field, label)
     inferred = field != (reading.field or "text")
+    if not reading.field and (earlier := {folded(name) for name in tally.columns.get("text", ())} - {folded(field)}):
+        raise InputError(
+            f"{label} has its text in {field!r}, and the file before it in {min(earlier)!r}, so one of them may be "
+            "a manifest and no data. Leave that out with a glob, or give the files separately."
+        )
     columns = None
     for row in itertools.chain(sample, rows):
         if inferred and (rival := rival_of(row.values, field)):

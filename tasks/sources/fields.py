@@ -73,30 +73,25 @@ def choose_field(sample: Sequence[dict[str, Any]], field: str | None, label: str
             f"{label} holds conversations, or prompts and responses (its columns are {listed}). "
             "Use --protocol responses, or name one text column with --field."
         )
-    prose = [name for name in texts if len(columns) == len(texts) == 1 or not all(map(_is_not_prose, texts[name]))]
-    likely = [name for name in prose if _is_likely_text(name, texts[name], alone=len(columns) == 1)]
-    if len(tops := [name for name in likely if name in columns]) == 1:
-        (top,) = tops
-        rivals = [name for name in prose if name != top and (name in likely or name in columns)]
-        if all(_gives_way(name, texts[name], top, texts[top], nested=name not in columns) for name in rivals):
-            return top
-    if not prose:
-        raise InputError(
-            f"{label} has no text column; its columns are {listed}. Name one with --field; a dotted name, "
-            "such as --field doc.body, reaches into nested columns."
-        )
-    longest = max(likely or prose, key=lambda name: sum(map(len, texts[name])))
-    found = f"more than one text column: {listing(prose)}" if prose[1:] else f"no clear text column among {listed}"
-    raise InputError(f"{label} has {found}. Choose one with --field, as in --field {shlex.quote(longest[:200])}.")
+    found = [name for name in texts if any(_is_text(name, text, nested=name not in columns) for text in texts[name])]
+    if len(found) == 1 and found[0] in columns and (_is_text_name(found[0]) or any(map(_has_words, texts[found[0]]))):
+        return found[0]
+    if len(columns) == 1 and list(texts) == columns and not _is_label(columns[0]):
+        return columns[0]
+    if len(found) > 1:
+        problem = f"more than one text column: {listing(found)}"
+    else:
+        problem = f"no clear text column among {listed}"
+    example = max(found or texts or ["doc.body"], key=lambda name: sum(map(len, texts.get(name, ()))))
+    raise InputError(f"{label} has {problem}. Choose one with --field, as in --field {shlex.quote(example[:200])}.")
 
 
 def rival_of(values: dict[str, Any], field: str) -> str | None:
     """Another column with words in it. It would have stopped `field` from being chosen, had it been in the sample."""
-    others = strings_in({name: value for name, value in values.items() if name != field})
-    if _is_text_name(field):
-        others = ((name, text) for name, text in others if name in values or _is_text_name(name))
-    found = (name for name, text in others if folded(name) == "text" or (_has_words(text) and not _is_label(name)))
-    return next(found, None)
+    for name, text in strings_in({name: value for name, value in values.items() if name != field}):
+        if folded(name) == "text" or (_has_words(text) and _is_text(name, text, nested=name not in values)):
+            return name
+    return None
 
 
 def trainer_columns(columns: Iterable[str]) -> list[str]:
@@ -167,22 +162,16 @@ def _is_label(name: str) -> bool:
     return bool(LABEL_NAME.fullmatch(_own_name(name)))
 
 
-def _is_likely_text(name: str, texts: list[Any], *, alone: bool) -> bool:
-    return not _is_label(name) and (alone or _is_text_name(name) or any(map(_has_words, texts)))
+def _is_text(name: str, text: str | bytes, *, nested: bool) -> bool:
+    """Numbers and dates are not text, nor are ids and labels without a space. In a nested column, only words are."""
+    if nested:
+        return not _is_label(name) and (_has_words(text) or _is_text_name(name))
+    return _has_words(text) or not (_is_label(name) or _is_not_prose(text))
 
 
 @functools.lru_cache(maxsize=1024)
 def _is_text_name(name: str) -> bool:
     return _own_name(name) in TRAINER_COLUMNS or bool(TEXT_NAME.fullmatch(_own_name(name)))
-
-
-def _gives_way(name: str, texts: list[Any], chosen: str, chosen_texts: list[Any], *, nested: bool) -> bool:
-    """Beside words under a name for text, labels without words are no rivals, nor are shorter nested strings."""
-    if not (_is_text_name(chosen) and any(map(_has_words, chosen_texts))):
-        return False
-    if nested:
-        return not _is_text_name(name) and max(map(len, texts)) < max(map(len, chosen_texts))
-    return _is_label(name) and not any(map(_has_words, texts))
 
 
 def _key(values: Any, name: str) -> str | int | None:

@@ -10,16 +10,18 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from lossbook.store.errors import InputError
-from lossbook.tasks.sources.paths import absolute, shown
+from lossbook.tasks.sources.formats import format_by_name
+from lossbook.tasks.sources.paths import absolute, below, shown
 from lossbook.tasks.sources.splits import Purpose, usual_split
 
-# What people, editors, operating systems and Spark leave beside their data.
+# What people, editors and operating systems leave beside their data, and markers such as _SUCCESS.
 NOT_DATA = re.compile(
     r"\..*|~\$.*|.*~|(readme|licen[cs]e|copying|notice|changelog|citation)(\.(md|txt|rst|cff))?|readme[._-].*\.md"
-    r"|dataset_(infos?|dict)\.json|thumbs\.db|desktop\.ini|_success|_(common_)?metadata",
+    r"|dataset_(infos?|dict)\.json|thumbs\.db|desktop\.ini|_[^.]*",
     re.IGNORECASE | re.DOTALL,
 )
 NOT_DATA_FOLDER = re.compile(r"\..*|__macosx|__pycache__", re.IGNORECASE | re.DOTALL)
+KINDS = {None: "plain text", "json": "JSON", "tokens": "tokens"}  # all other formats are tables
 SAVED_BESIDE = ("state.json", "dataset_info.json")  # by `save_to_disk`
 
 
@@ -44,11 +46,35 @@ def list_files(spec: str, base: Path, purpose: Purpose) -> tuple[list[Path], tup
         files = list(dict.fromkeys(file for match in matches for file in _data_in(match, frozenset(), skipped)))
     else:
         raise InputError(f"There is no file or folder {path}. {_hint(spec, path)}")
+    data = without_bookkeeping(files, path, spec)
+    skipped.update(set(files) - set(data))
     inside = path if os.path.isdir(path) else base  # noqa: PTH112
     left_out = skipped_note(spec, [shown(one, inside) + "/" * one.is_dir() for one in _ordered(skipped)])
-    if not files:
+    if not data:
         raise InputError(" ".join([f"{spec} holds no data files. Check the path.", *left_out]))
-    return files, (*notes, *left_out)
+    return data, (*notes, *left_out)
+
+
+def without_bookkeeping(files: list[Path], named: Path, spec: str) -> list[Path]:
+    """Whatever starts with `_` is the writer's own, as Spark and Arrow have it.
+
+    Any other manifest or log could not be told from a document, so tables stand only beside tables.
+    """
+    parts = {file: below(file, named) for file in files}
+    if any("_delta_log" in names for names in parts.values()):
+        raise InputError(f"{spec} is a Delta table, whose files may hold deleted rows. Save its rows as plain parquet.")
+    data = [file for file in files if not any(name[0] == "_" and "=" not in name for name in parts[file])]
+    kinds = {KINDS.get(format_by_name(file), "tables"): file for file in reversed(data)}
+    if kinds.keys() <= {"plain text"}:  # `__init__.py` beside `main.py` is a document
+        suffixes, kept = {file.suffix for file in data} - {""}, set(data)
+        return [file for file in files if file in kept or file.suffix in suffixes or not data]
+    if len(kinds) > 1 and "tokens" not in kinds:  # token files have a check of their own
+        (kind, one), (other_kind, other), *_ = sorted(kinds.items(), reverse=True)
+        raise InputError(
+            f"{spec} holds {kind}, such as {one.name}, and {other_kind}, such as {other.name}, and one may only "
+            f"describe the other. Give one kind, with a glob such as '**/*{one.suffix}'."
+        )
+    return data
 
 
 def skipped_note(spec: str, names: list[str]) -> tuple[str, ...]:

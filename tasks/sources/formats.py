@@ -23,11 +23,15 @@ BY_EXTENSION = {
 }
 
 
-def format_of(path: Path) -> str:
-    """One of the values of BY_EXTENSION, or "text"."""
+def format_by_name(path: Path) -> str | None:
     name = path.name.lower()
     plain = Path(name).stem if name.endswith(COMPRESSED) else name
-    if known := BY_EXTENSION.get(Path(plain).suffix):
+    return BY_EXTENSION.get(Path(plain).suffix)
+
+
+def format_of(path: Path) -> str:
+    """One of the values of BY_EXTENSION, or "text"."""
+    if known := format_by_name(path):
         return known
     with path.open("rb") as file:
         start = file.read(8)

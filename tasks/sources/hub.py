@@ -7,16 +7,19 @@ so it is imported only where a Hub name is used.
 
 import contextlib
 import errno
+import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import quote
 
 from lossbook.store.errors import InputError, LossbookError, TransientError
-from lossbook.store.memo import recall, remember
+from lossbook.store.exports import replacing
+from lossbook.store.keys import digest_of
+from lossbook.store.memo import recall, remember, remembered
 
 Kind = Literal["model", "dataset"]
 
@@ -87,6 +90,7 @@ def open_repo(kind: Kind, name: str, revision: str | None) -> Iterator[Repo]:
     if repo.online and repo != last:
         for known_as in {revision, repo.commit}:
             remember(_memory(kind, name, known_as), {"commit": repo.commit, "files": repo.files})
+    _write_ref(repo)
 
 
 def download(repo: Repo, file: str) -> Path:
@@ -100,7 +104,17 @@ def download(repo: Repo, file: str) -> Path:
 
     with hub_errors(repo.kind, repo.name):
         hf_hub_download(repo.name, file, repo_type=repo.kind, revision=repo.commit, library_name="lossbook")
+    if repo.kind == "dataset":  # its files are fetched after `open_repo` is done
+        _write_ref(repo)
     return path
+
+
+def known(repo: Repo, subject: list[Any], find: Callable[[], Any]) -> Any:
+    """A fact about a commit that takes a network to `find`. A copy stays with its files, for any LOSSBOOK_HOME."""
+    copy = _cache_folder(repo.kind, repo.name) / ".lossbook" / digest_of(subject)
+    fact = remembered(subject, lambda: json.loads(copy.read_bytes()) if copy.is_file() else find())
+    _keep(copy, json.dumps(fact))
+    return fact
 
 
 def not_here(repo: Repo, what: str) -> LossbookError:
@@ -193,14 +207,27 @@ def _cache_folder(kind: Kind, name: str) -> Path:
     return Path(_settings().HF_HUB_CACHE).expanduser().resolve() / "--".join([f"{kind}s", *name.split("/")])
 
 
+def _write_ref(repo: Repo) -> None:
+    """Downloads by commit write no refs/main, by which every program finds the snapshot without a network."""
+    if repo.online and repo.revision != repo.commit and repo.folder.is_dir():
+        _keep(_cache_folder(repo.kind, repo.name) / "refs" / repo.revision, repo.commit)
+
+
+def _keep(path: Path, text: str) -> None:
+    with contextlib.suppress(OSError, LossbookError):  # the Hub's cache may be read-only
+        if not path.is_file() or path.read_text() != text:
+            with replacing(path) as temporary:
+                temporary.write_text(text)
+
+
 def _memory(kind: Kind, name: str, revision: str) -> list[str]:
     return ["hub", str(_cache_folder(kind, name)), revision]
 
 
 def _last_used(kind: Kind, name: str, revision: str) -> Repo | None:
     """What lossbook last used; else what another program left in the Hub's cache, whose list of files may be short."""
-    if known := recall(_memory(kind, name, revision)):
-        return Repo(kind=kind, name=name, revision=revision, commit=known["commit"], files=tuple(known["files"]))
+    if last := recall(_memory(kind, name, revision)):
+        return Repo(kind=kind, name=name, revision=revision, commit=last["commit"], files=tuple(last["files"]))
     from huggingface_hub import snapshot_download
 
     try:

@@ -1,6 +1,6 @@
 """Hub datasets, at one commit, through the `datasets` library.
 
-A small parquet split is downloaded to the Hub's cache, so that it can be read again without a network. Any other is
+A small parquet split, or one in CSV, is downloaded to the Hub's cache and read like local files. Any other is
 streamed, so that taking 500 documents of C4 fetches little more than those.
 """
 
@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, cast
 
 from lossbook.store.errors import InputError, LossbookError
-from lossbook.store.memo import recall, remember
 from lossbook.tasks.sources import hub
+from lossbook.tasks.sources.formats import format_by_name
 from lossbook.tasks.sources.splits import Purpose, usual_split
 
 MAX_DOWNLOAD_BYTES = 64 << 20
@@ -36,9 +36,11 @@ class HubFiles:
 
 def choose_part(repo: hub.Repo, word: str | None, purpose: Purpose) -> tuple[str, str]:
     """The config and split that `hf:NAME` or `hf:NAME:WORD` means. The word is a config if there is one so named."""
-    subject = ["dataset part", repo.commit, word, purpose]
-    if known := recall(subject):
-        return known[0], known[1]
+    config, split = hub.known(repo, ["dataset part", repo.commit, word, purpose], lambda: _part(repo, word, purpose))
+    return config, split
+
+
+def _part(repo: hub.Repo, word: str | None, purpose: Purpose) -> tuple[str, str]:
     with _online(repo):
         configs = _datasets().get_dataset_config_names(_address(repo), revision=repo.commit)
     try:
@@ -54,7 +56,6 @@ def choose_part(repo: hub.Repo, word: str | None, purpose: Purpose) -> tuple[str
         word = usual_split(splits, purpose, repo.name, example=f"hf:{repo.name}:{config}:")
     elif word not in splits:
         raise InputError(f"{repo.name} has no config or split {word}. Choose from {', '.join(configs[:20] + splits)}.")
-    remember(subject, [config, word])
     return config, word
 
 
@@ -62,29 +63,24 @@ def matching_files(repo: hub.Repo, pattern: str) -> list[str]:
     """The files that a path, a folder or a glob stands for in the repository, in order."""
     if (repo.folder / pattern).is_file():
         return [pattern]
-    subject = ["dataset glob", repo.commit, pattern]
-    files: list[str] | None = recall(subject)
-    if files is None:
-        from huggingface_hub import HfFileSystem
+    return list(hub.known(repo, ["dataset glob", repo.commit, pattern], lambda: _glob(repo, pattern)))
 
-        with _online(repo):
-            remote, root = HfFileSystem(), f"datasets/{repo.name}@{repo.commit}/"
-            matches = cast(dict[str, Any], remote.glob(root + pattern, detail=True)).items()
-            found = (file for url, info in matches for file in ([url] if info["type"] == "file" else remote.find(url)))
-            files = sorted({file.removeprefix(root) for file in found}, key=lambda file: file.split("/"))
-        remember(subject, files)
-    return files
+
+def _glob(repo: hub.Repo, pattern: str) -> list[str]:
+    from huggingface_hub import HfFileSystem
+
+    with _online(repo):
+        remote, root = HfFileSystem(), f"datasets/{repo.name}@{repo.commit}/"
+        matches = cast(dict[str, Any], remote.glob(root + pattern, detail=True)).items()
+        found = (file for url, info in matches for file in ([url] if info["type"] == "file" else remote.find(url)))
+        return sorted({file.removeprefix(root) for file in found}, key=lambda file: file.split("/"))
 
 
 def split_files(data: HubData) -> list[str]:
-    """The split's files if it is small and in parquet; else none."""
-    subject = ["dataset files", data.repo.commit, data.config, data.split]
-    files: list[str] | None = recall(subject)
-    if files is None:
-        with _online(data.repo):
-            files = _small_parquet_files(data)
-        remember(subject, files)
-    return files
+    """The split's files if it is small and in parquet, or is in CSV; else none."""
+    part = [data.repo.commit, data.config, data.split]
+    parquet = hub.known(data.repo, ["dataset files", *part], lambda: _small_parquet_files(data))
+    return list(parquet or hub.known(data.repo, ["dataset tables", *part], lambda: _csv_files(data)))
 
 
 def stream(data: HubData) -> Iterator[dict[str, Any]]:
@@ -130,9 +126,24 @@ def _small_parquet_files(data: HubData) -> list[str]:
     urls = builder.config.data_files[data.split]
     if builder.name != "parquet" or builder.config.columns or builder.config.filters or len(urls) > MAX_DOWNLOAD_FILES:
         return []
-    files = [url.partition(f"@{data.repo.commit}/")[2] for url in urls]
-    remote = HfFileSystem()
-    return files if all(files) and sum(remote.info(url)["size"] for url in urls) <= MAX_DOWNLOAD_BYTES else []
+    files = _names(data, urls)
+    with _online(data.repo):
+        size = sum(HfFileSystem().info(url)["size"] for url in urls)
+    return files if all(files) and size <= MAX_DOWNLOAD_BYTES else []
+
+
+def _csv_files(data: HubData) -> list[str]:
+    """`datasets` would read them with pandas, which makes null of `NA` and 7 of `007`."""
+    builder = _split_builder(data)
+    files = _names(data, builder.config.data_files[data.split]) if builder.name == "csv" else []
+    if any(format_by_name(Path(file)) not in ("csv", "tsv") for file in files):
+        raise InputError(f"{data.repo.name} keeps its tables in an archive, or elsewhere. Download and unpack them.")
+    return files
+
+
+def _names(data: HubData, urls: list[str]) -> list[str]:
+    """Empty for a file that is not in the repository."""
+    return [url.partition(f"@{data.repo.commit}/")[2] for url in urls]
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Texts and tables that the caller has in memory, as a source: an Arrow file that lasts as long as the call."""
+"""Texts and tables that the caller has in memory, as a source: a file that lasts as long as the call."""
 
 import contextlib
 import json
@@ -40,14 +40,9 @@ REMEDIES = {
 def source_in_memory(data: Any) -> Iterator[Source]:
     """Its digest covers the rows as they are read, so Arrow's many ways to hold one value all give the same."""
     with tempfile.TemporaryDirectory(prefix="lossbook-") as folder:
-        path, hasher = Path(folder, "rows.arrow"), blake3()
-        with contextlib.ExitStack() as stack:
-            writer = None
-            for table in _tables(data):
-                writer = writer or stack.enter_context(pa.ipc.new_stream(str(path), table.schema))
-                writer.write_table(table, BATCH_ROWS)
-        for row in arrow_rows(path, LABEL, Reading(), Tally(), kind="arrow") if writer else ():
-            hasher.update(repr(row.values).encode())
+        path, hasher = Path(folder, "rows.jsonl" if _is_ragged(data) else "rows.arrow"), blake3()
+        for content in _write_jsonl(data, path) if path.suffix == ".jsonl" else _write_arrow(data, path):
+            hasher.update(content.encode())
         if hasher.digest() == blake3().digest():
             raise InputError("The data in memory has no rows. Give some text to score.")
         digest = digest_of(["memory", hasher.hexdigest()])
@@ -60,6 +55,30 @@ def source_in_memory(data: Any) -> Iterator[Source]:
             size=path.stat().st_size,
             hashed=(HashedFile(path, stamp(path), digest),),
         )
+
+
+def _is_ragged(data: Any) -> bool:
+    """Whether some dicts of a list may lack the text column. In a table that would pass for null text."""
+    if not isinstance(data, Sequence) or not all(isinstance(row, Mapping) for row in data):
+        return False
+    return any(row.keys() != data[0].keys() for row in data) and not all("text" in row for row in data)
+
+
+def _write_jsonl(rows: Sequence[Mapping[str, Any]], path: Path) -> Iterator[str]:
+    with path.open("w") as file:
+        for row in rows:
+            file.write(line := _json(dict(row)) + "\n")
+            yield line
+
+
+def _write_arrow(data: Any, path: Path) -> Iterator[str]:
+    with contextlib.ExitStack() as stack:
+        writer = None
+        for table in _tables(data):
+            writer = writer or stack.enter_context(pa.ipc.new_stream(str(path), table.schema))
+            writer.write_table(table, BATCH_ROWS)
+    for row in arrow_rows(path, LABEL, Reading(), Tally(), kind="arrow") if writer else ():
+        yield repr(row.values)
 
 
 def _tables(data: Any) -> Iterator[pa.Table]:
@@ -128,8 +147,12 @@ def _column(values: Any) -> Any:
         raise InputError(f"A text in the data is not Unicode: {error}. Decode it again from its bytes.") from None
     except (pa.ArrowException, OverflowError, TypeError):
         pass
+    return pa.array([None if _is_missing(one) else _json(one) for one in values], pa.json_())
+
+
+def _json(value: Any) -> str:
     try:
-        return pa.array([None if _is_missing(one) else json.dumps(one, default=_plain) for one in values], pa.json_())
+        return json.dumps(value, default=_plain)
     except (TypeError, ValueError) as error:
         raise InputError(f"A cell of the data is not plain data ({error}). Convert or drop its column.") from None
 

@@ -13,11 +13,10 @@ from lossbook.tasks.sources.options import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_
 from lossbook.tasks.sources.text_files import BOM, first_surrogate, lines, open_text, too_long, undecodable
 
 BLOCK_CHARACTERS = 1 << 18
-SPACE = re.compile(r"\s*")
+BETWEEN_VALUES = re.compile(r"[\s,]*")
 ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 ARRAY_START = re.compile(r'\s*\[\s*[{"\]]')
 INDENTED_START = re.compile(r'\s*\{[ \t\r]*\n\s*"')
-CONTAINERS = frozenset([dict, list])
 WRAPPERS = ("data", "rows", "records", "items", "documents", "examples")
 
 Record = tuple[int, Any, str]  # its line, value and text
@@ -48,7 +47,7 @@ def json_rows(path: Path, label: str, reading: Reading, tally: Tally, *, by_line
         if by_line:
             records = _by_line(file, label, reading, tally)
         else:
-            records = _unwrapped(_Stream(file, label).records(), label, reading.field or "text", tally)
+            records = _unwrapped(_in_sequence(file, label), label, reading.field or "text", tally)
         for number, value, text in records:
             where = f"{label}, line {number}"
             if problem := undecodable(text, reading) or _problem(value, text):
@@ -99,20 +98,16 @@ def _not_json(error: Exception, with_column: bool) -> str:
 def _problem(value: Any, text: str) -> str | None:
     if value is not None and not isinstance(value, (dict, str)):
         return f"a row must be an object or a string, not {'a list' if isinstance(value, list) else repr(value)[:40]}"
-    is_flat = not isinstance(value, dict) or CONTAINERS.isdisjoint(map(type, value.values()))
-    if (is_flat or text.count("[") + text.count("{") <= MAX_NESTING) and not ESCAPED_SURROGATE.search(text):
-        return None
-    level = [value]
-    for _ in range(MAX_NESTING + 1):
-        inner: list[Any] = []
-        for item in level:
-            if isinstance(item, str) and (at := first_surrogate(item)) is not None:
-                return f"half of a surrogate pair (\\u{ord(item[at]):04x}) is not text"
-            if isinstance(item, dict | list):
-                inner += [*item, *item.values()] if isinstance(item, dict) else item
-        if not (level := inner):
-            return None
-    return TOO_DEEP
+    if text.count("[") + text.count("{") > MAX_NESTING and _nests_too_deep(value):
+        return TOO_DEEP
+    if ESCAPED_SURROGATE.search(text) and first_surrogate(json.dumps(value, ensure_ascii=False)) is not None:
+        return "half of a surrogate pair is not text"
+    return None
+
+
+def _nests_too_deep(value: Any, depth: int = 0) -> bool:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return depth > MAX_NESTING or any(_nests_too_deep(item, depth + 1) for item in inner)
 
 
 def _unwrapped(records: Iterator[Record], label: str, field: str, tally: Tally) -> Iterator[Record]:
@@ -145,69 +140,33 @@ def _is_rows(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(row, dict) for row in value)
 
 
-class _Stream:
-    """The items of a JSON array, or JSON values one after another, without holding more than one."""
-
-    def __init__(self, file: TextIO, label: str) -> None:
-        self.file, self.label = file, label
-        self.text, self.at, self.line = file.read(BLOCK_CHARACTERS).removeprefix(BOM), 0, 1
-
-    def records(self) -> Iterator[Record]:
-        if self.peek() != "[":
-            while self.peek():
-                yield self.value()
-            return
-        self.move(self.at + 1)
-        while self.peek() != "]":
-            yield self.value()
-            if self.peek() == ",":
-                self.move(self.at + 1)
-            elif self.peek() != "]":
-                raise self.broken("a comma or the closing bracket is missing")
-        self.move(self.at + 1)
-        if self.peek():
-            raise self.broken("there is more after the array; in JSONL each line must be an object")
-
-    def peek(self) -> str:
-        """The next character that is not white space; none at the end."""
-        while True:
-            space = SPACE.match(self.text, self.at)
-            self.move(space.end() if space else self.at)
-            if self.at < len(self.text) or not self.refill():
-                return self.text[self.at : self.at + 1]
-
-    def value(self) -> Record:
-        while True:
-            try:
-                value, end = DECODER.raw_decode(self.text, self.at)
-            except json.JSONDecodeError as error:
-                # Only an error at the very end, or in a string that is still open, may go away with the next block.
-                if (error.pos > len(self.text) - 16 or error.msg.startswith("Unterminated")) and self.refill():
-                    continue
-                self.move(error.pos)
-                raise self.broken(_not_json(error, False)) from None
-            except (ValueError, RecursionError) as error:
-                raise self.broken(_not_json(error, False)) from None
-            if end < len(self.text) - 16 or not self.refill():  # a number may go on
-                record = self.line, value, self.text[self.at : end]
-                self.move(end)
-                return record
-
-    def move(self, to: int) -> None:
-        self.line += self.text.count("\n", self.at, to)
-        self.at = to
-
-    def refill(self) -> bool:
-        held = len(self.text) - self.at
-        if held > MAX_ROW_CHARACTERS:
-            raise too_long(f"{self.label}, line {self.line}")
-        # Doubling keeps the repeated parsing of a long row linear.
-        block = self.file.read(min(max(held, BLOCK_CHARACTERS), MAX_ROW_CHARACTERS + 1 - held))
-        if block:
-            self.text, self.at = self.text[self.at :] + block, 0
-        return bool(block)
-
-    def broken(self, problem: str) -> InputError:
-        return InputError(
-            f"{self.label}, line {self.line}: {problem}. Fix the file; the rows after it cannot be found."
-        )
+def _in_sequence(file: TextIO, label: str) -> Iterator[Record]:
+    """The items of a JSON array, or JSON values one after another, decoded a block at a time."""
+    text = file.read(BLOCK_CHARACTERS).removeprefix(BOM)
+    at, line, brackets = 0, 1, ""
+    while True:
+        start = BETWEEN_VALUES.match(text, at).end()  # type: ignore[union-attr]
+        at, line = start, line + text.count("\n", at, start)
+        if (brackets + text[at : at + 1]) in ("[", "[]") and at < len(text):
+            at, brackets = at + 1, brackets + text[at]
+            continue
+        try:
+            value, end = DECODER.raw_decode(text, at)
+        except (ValueError, RecursionError) as error:
+            if len(text) - at > MAX_ROW_CHARACTERS:
+                raise too_long(f"{label}, line {line}") from None
+            # The value may go on in the next block. Doubling keeps the repeated parsing of a long one linear.
+            if block := file.read(max(len(text) - at, BLOCK_CHARACTERS)):
+                text, at = text[at:] + block, 0
+                continue
+            if at == len(text) and brackets != "[":
+                return
+            line += text.count("\n", at, getattr(error, "pos", at))
+            problem = _not_json(error, False) if at < len(text) else "the closing bracket is missing"
+            raise InputError(f"{label}, line {line}: {problem}. Fix it; the rows after it cannot be found.") from None
+        if brackets == "[]":
+            raise InputError(f"{label}, line {line}: there is more after the array. In JSONL each line is an object.")
+        if end - at > MAX_ROW_CHARACTERS:
+            raise too_long(f"{label}, line {line}")
+        yield line, value, text[at:end]
+        at, line = end, line + text.count("\n", at, end)

@@ -11,7 +11,7 @@ from lossbook.store.hashing import file_digest
 from lossbook.store.keys import digest_of
 from lossbook.tasks.formats.token_layout import ARRAY_SUFFIXES, grouped, megatron_prefix, with_companions
 from lossbook.tasks.sources import hub
-from lossbook.tasks.sources.folders import NOT_DATA, list_files, skipped_note
+from lossbook.tasks.sources.folders import NOT_DATA, list_files, skipped_note, without_bookkeeping
 from lossbook.tasks.sources.formats import format_of
 from lossbook.tasks.sources.hub_data import HubData, HubFiles, choose_part, matching_files
 from lossbook.tasks.sources.partitions import Partition, partitions_of
@@ -108,6 +108,7 @@ def _hub_files(spec: str, name: str, revision: str, pattern: str) -> Source:
         with hub.open_repo("dataset", name, revision) as repo:
             found = matching_files(repo, pattern)
             names = [file for file in found if file == pattern or not NOT_DATA.fullmatch(Path(file).name)]
+            names = [file.as_posix() for file in without_bookkeeping(list(map(Path, names)), Path(pattern), spec)]
             if not names:
                 raise InputError(f"{name} has no data file {pattern}. Check the path under Files on its Hub page.")
             shard = _hub_shard(repo, spec, names)

@@ -1,12 +1,11 @@
 """Folders named as `lang=en/`, in which Spark, Arrow and DuckDB keep a column that they leave out of the files."""
 
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import unquote
 
-from lossbook.tasks.sources.paths import escaped
+from lossbook.tasks.sources.paths import below, escaped
 
 Partition = tuple[tuple[str, str | int | None], ...]
 
@@ -19,7 +18,7 @@ def partitions_of(files: Sequence[Path], named: Path) -> tuple[Partition, ...]:
     """For each file; or nothing, if none has any. Only the folders below what was `named` count, so data can move."""
     found = []
     for file in files:
-        folders = file.relative_to(os.path.commonpath([file, named])).parts[:-1]
+        folders = below(file, named)[:-1]
         pairs = filter(None, (FOLDER.fullmatch(escaped(Path(folder))) for folder in folders))
         found.append(tuple((unquote(pair[1]), _value(unquote(pair[2]))) for pair in pairs))
     return tuple(found) if any(found) else ()

@@ -9,6 +9,11 @@ def absolute(spec: str, base: Path) -> Path:
     return Path(os.path.abspath(base / os.path.expanduser(spec)))  # noqa: PTH100, PTH111 (these two never raise)
 
 
+def below(file: Path, named: Path) -> tuple[str, ...]:
+    """The parts of a file's path that the user did not spell out in naming its folder, or a glob."""
+    return file.relative_to(os.path.commonpath([file, named])).parts
+
+
 def shown(path: Path, base: Path) -> str:
     """Relative to `base` when inside it."""
     base = absolute(".", base)

@@ -20,7 +20,6 @@ TEXT_COLUMNS = ("text", "messages", "conversations", "conversation", "completion
 ARRAY_NAME = re.compile(r"\.(bin|idx|npy|safetensors)\b", re.IGNORECASE)
 TABLE_NAME = re.compile("|".join(map(re.escape, BY_EXTENSION)), re.IGNORECASE)
 NAMES_IDS = re.compile(r"token|ids$", re.IGNORECASE)  # what other columns of ids are called
-MAX_SCHEMA_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,7 +91,8 @@ def _ids_column(source: Source, field: str | None) -> str | None:
     if kind == "text" or field == IDS:
         return None if kind == "text" else IDS
     named = field if field and NAMES_IDS.search(field) else None
-    if (field and not named and not source.files) or not _may_have(source, kind, named):
+    is_table = not source.hub_files or TABLE_NAME.search(source.hub_files.names[0])
+    if (field and not named and not source.files) or not is_table:
         return None
     columns = _columns(source, kind)
     plain = {plain_name(column) for column in columns}
@@ -106,26 +106,6 @@ def _ids_column(source: Source, field: str | None) -> str | None:
             f"Give --field {IDS} to read the ids and their masks, or --field {text} to tokenize the text."
         )
     return IDS
-
-
-def _may_have(source: Source, kind: str | None, named: str | None) -> bool:
-    """Whether ids cannot be ruled out cheaply. Looking in a schema's bytes saves importing pyarrow for text."""
-    if kind in ("parquet", "arrow") and not named:
-        return bool(re.search(rb"(?i)input.ids", _schema_bytes(source.files[0], kind)))
-    return not source.hub_files or bool(TABLE_NAME.search(source.hub_files.names[0]))
-
-
-def _schema_bytes(path: Path, kind: str) -> bytes:
-    with path.open("rb") as file:
-        if kind == "parquet":  # the schema comes first in the footer
-            size = path.stat().st_size
-            file.seek(max(size - 8, 0))
-            length = int.from_bytes(file.read(4), "little")
-            file.seek(max(size - 8 - length, 0))
-        else:  # the first message, after Feather's magic and a marker
-            file.seek(12 if file.read(6) == b"ARROW1" else 4)
-            length = int.from_bytes(file.read(4), "little")
-        return file.read(min(length, MAX_SCHEMA_BYTES))
 
 
 def _columns(source: Source, kind: str | None) -> dict[str, bool]:

@@ -4,6 +4,7 @@ Content and the arguments of calls stay as they were saved, since only the templ
 """
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +13,10 @@ Message = dict[str, Any]
 REASONING = ("reasoning_content", "thinking", "reasoning")
 # Whether a turn is trained on, as OpenAI, Axolotl, ms-swift and torchtune say it, and the value that means yes.
 FLAGS = {"weight": True, "train": True, "training": True, "loss": True, "masked": False}
-_PARTIAL_MASKS = ("train_detail", "training_detail", "train_details", "training_details", "loss_scale", "loss_mask")
+WEIGHT_SPELLINGS = ("loss_mask", "trainable")  # an example says `weight` too where one of these masks a turn
+FLAGS |= dict.fromkeys(WEIGHT_SPELLINGS, True)
+# Any other key with such a word in it may be a mask, and nothing says which of its values means yes.
+_MASK_WORD = re.compile(r"mask|loss|train|weight|learn|supervis|label|target|grad|ignor|skip|[ie][nx]clude", re.I)
 MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 _ROLES = {"human": "user", "observation": "tool", "function_response": "tool", "tool_response": "tool"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "chatbot", "model", "ai", "bard", "bing"), "assistant")
@@ -102,12 +106,26 @@ def _check_keys(turn: dict[str, Any], role: str, name: str) -> None:
             raise ValueError(f"{name} has {key} {value!r}, and a turn is scored wholly or not at all: give 0 or 1")
         if key in FLAGS and role != "assistant" and boolean(value) == FLAGS[key]:
             raise ValueError(f"{name} is a {role} turn whose {key} asks for a loss, and only replies are scored")
-        if value and key in _PARTIAL_MASKS:
-            raise ValueError(f"{name} has {key}, and a turn is scored wholly or not at all: give weight 0 or 1")
+        _refuse_unknown_mask(key, value, name)
         if value and key in MEDIA:
             raise ValueError(f"{name} has {key}, and only text can be scored")
         if value and key == "tool_responses":
             raise ValueError(f"{name} holds tool_responses: give each result as a message with the role tool")
+
+
+def _refuse_unknown_mask(key: str, value: Any, name: str) -> None:
+    is_setting = boolean(value) is not None or isinstance(value, float | int) or (value and not isinstance(value, str))
+    if key not in FLAGS and _MASK_WORD.search(key) and is_setting:
+        raise ValueError(
+            f"{name} has {key}, which may be a mask, and a turn is scored wholly or not at all: "
+            "give weight 0 or 1 in its place, or drop it"
+        )
+
+
+def unknown_switches(message: Message) -> list[str]:
+    """A reply's other keys that hold true or false, such as `toxic`."""
+    keys = message.keys() - FLAGS.keys() - {"content", "name", "id"} if message["role"] == "assistant" else ()
+    return sorted(key for key in keys if isinstance(message[key], int) and message[key] in (0, 1))
 
 
 def _content(content: Any, role: str, name: str) -> Any:
@@ -117,6 +135,8 @@ def _content(content: Any, role: str, name: str) -> Any:
     if is_parts(parts) and not (role == "tool" and any(part.keys() - {"type", "text"} for part in described)):
         if any(boolean(part[key]) != FLAGS[key] for part in described for key in part.keys() & FLAGS.keys()):
             raise ValueError(f"a part of {name} is masked, and a turn is scored wholly or not at all")
+        for key, value in (item for part in described for item in part.items()):
+            _refuse_unknown_mask(key, value, f"a part of {name}")
         return parts
     if role == "tool" and not any(str(part.get("type")).removeprefix("input_").startswith(MEDIA) for part in described):
         return content  # a result that is data

@@ -22,10 +22,12 @@ from lossbook.tasks.tokenization.chat.messages import (
     FLAGS,
     MEDIA,
     REASONING,
+    WEIGHT_SPELLINGS,
     Message,
     boolean,
     objects,
     parse_messages,
+    unknown_switches,
     without_nulls,
 )
 
@@ -262,6 +264,11 @@ class _Row:
             example["variables"] = variables
         holder = self.columns["response"][0]
         self.columns["mask"] += sorted({f"{holder}.{key}" for one in messages for key in one if key in FLAGS})
+        for message in messages:
+            if any(boolean(message.get(key)) is False for key in WEIGHT_SPELLINGS) and message["role"] == "assistant":
+                message["weight"] = 0
+        if switches := sorted({key[:40] for message in messages for key in unknown_switches(message)}):
+            self.notes.append(f"replies with {_and(switches)}, which is not read as a mask; weight 0 masks a reply")
         if strange := sorted({message["role"][:40] for message in messages} - _KNOWN_ROLES):
             self.notes.append(f"turns of the role {strange[0]!r}, which are context and are not scored")
         return example

@@ -249,3 +249,27 @@ def test_a_glob_or_a_folder_of_a_hub_dataset_is_fetched_as_far_as_it_is_read(hub
         folder = locate_source("hf:org/c4/en", base=tmp_path)
         assert (folder.digest, "1 file as not data (en/README.md)" in folder.notes[0]) == (source.digest, True)
     assert read(locate_source("hf:org/c4/*/train.0.*", base=tmp_path)) == ["de/train.0", "en/train.0"]
+
+
+def test_a_csv_split_is_read_as_its_files_would_be(hub, tmp_path):
+    put(tmp_path / "data/test.csv", "id,text\n1,NA\n2,007\n")
+    put(tmp_path / "data/train.csv", "id,text\n1,a\n2,b,c\n")
+    hub.push("org/table", tmp_path / "data", kind="dataset")
+    assert read(locate_source("hf:org/table:test", base=tmp_path)) == ["NA", "007"]
+    with pytest.raises(InputError, match="line 3: the row has 3 cells"):
+        read(locate_source("hf:org/table:train", base=tmp_path))
+
+
+def test_a_full_hub_cache_serves_another_lossbook_home_offline(hub, model, wikitext, c4, tmp_path, monkeypatch):
+    from huggingface_hub import constants
+
+    def used():
+        sources = [locate_source(spec, base=tmp_path) for spec in ("wikitext2", "hf:Salesforce/wikitext:other")]
+        sources += [locate_source(spec, base=tmp_path) for spec in ("hf:org/c4/en", "hf:org/c4/de/train.0.json.gz")]
+        return locate_model("org/model", base=tmp_path).digest, [(one.digest, read(one)) for one in sources]
+
+    online = used()
+    hub.requests.clear()
+    monkeypatch.setenv("LOSSBOOK_HOME", str(tmp_path / "another"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert (used(), hub.requests) == (online, [])

@@ -59,34 +59,60 @@ def test_a_table_without_a_header_is_refused_and_loses_no_row_with_the_option(tm
     assert texts(path, no_header=True, field=field) == expected
 
 
+def ten_rows(folder, header, row):
+    expected = [f"The cat sat {at} times." for at in range(10)]
+    lines = [header, *(row.format(at=at, text=text) for at, text in enumerate(expected))]
+    return put(folder / "a.csv", "\n".join(lines)), expected
+
+
 @pytest.mark.parametrize(
     ("header", "row"),
     [
-        *((name, "{text}") for name in ("sentence", "lyrics", "data", "Review Text", "ReviewText", "文本", "Satz")),
+        *((name, "{text}") for name in ("sentence", "lyrics", "文本")),
         ("lyrics,", "{text},"),
-        (",songs", "{at},{text}"),
-        (",0", "{at},{text}"),
+        ("id,Satz", "{at},{text}"),
         ("text,0,1", "{text},0.5,0.{at}"),
         ("text,Is it good?", "{text},yes"),
         ("text,source", "{text},source"),
         ("review,sentiment", "{text},positive"),
-        ("Timestamp,What did you think?", "2024-01-02,{text}"),
     ],
 )
 def test_an_ordinary_header_needs_no_option(tmp_path, header, row):
-    expected = [f"The cat sat {at} times." for at in range(10)]
-    lines = [header, *(row.format(at=at, text=text) for at, text in enumerate(expected))]
-    path = put(tmp_path / "a.csv", "\n".join(lines))
+    path, expected = ten_rows(tmp_path, header, row)
     assert texts(path) == expected
-    assert ("--no-header" in notes_of(path)) == (header in ("data", "Review Text", "ReviewText", "Satz"))
+    assert "--no-header" not in notes_of(path)
 
 
 @pytest.mark.parametrize(
-    "others", [{"authors": ["Ann Lee"]}, {"info": {"license": "CC BY"}}, {"id": "a1", "url": "https://a.example"}]
+    ("header", "row"),
+    [
+        *((name, "{text}") for name in ("data", "Review Text", "ReviewText", "Satz")),
+        (",songs", "{at},{text}"),
+        (",0", "{at},{text}"),
+        ("Timestamp,What did you think?", "2024-01-02,{text}"),
+    ],
+)
+def test_a_header_of_unknown_names_is_found_by_its_text_column_or_its_line(tmp_path, header, row):
+    path, expected = ten_rows(tmp_path, header, row)
+    with pytest.raises(InputError, match=r"--field.*--header-line.*--no-header"):
+        texts(path)
+    assert texts(path, field=header.split(",")[-1]) == texts(path, header_line=1) == expected
+
+
+@pytest.mark.parametrize(
+    "others", [{"tags": ["Ann Lee"]}, {"meta": {"license": "CC BY"}}, {"id": "a1", "url": "https://a.example"}]
 )
 def test_what_describes_a_text_is_no_rival_to_it(tmp_path, others):
     path = put(tmp_path / "a.jsonl", jsonl([{"content": "The cat sat"} | others, {"content": ""} | others]))
     assert texts(path) == ["The cat sat", ""]
+
+
+@pytest.mark.parametrize("others", [{"authors": ["Ann Lee"]}, {"info": {"license": "CC BY"}}])
+def test_words_in_a_nested_column_need_the_text_column_named(tmp_path, others):
+    path = put(tmp_path / "a.jsonl", jsonl([{"content": "The cat sat"} | others, {"content": ""} | others]))
+    with pytest.raises(InputError, match="--field"):
+        texts(path)
+    assert texts(path, field="content") == ["The cat sat", ""]
 
 
 def test_a_tsv_from_excel_has_quotes_round_its_commas(tmp_path):
@@ -227,10 +253,10 @@ def test_text_files_that_are_something_else_are_noted_or_refused_and_clean_files
 @pytest.mark.parametrize(("step", "arguments"), [(read, {}), (read_stream, {"cut": False})])
 def test_a_reading_step_records_its_text_column_and_its_notes(tmp_path, step, arguments):
     put(tmp_path / "in/a.csv", "Export\nid,Text\n1,a\n")
-    put(tmp_path / "in/b.jsonl", '{"body": "b"}')
+    put(tmp_path / "in/b.jsonl", '{"TEXT": "b"}')
     store, source = Store.find(tmp_path / "store").create(), source_at(tmp_path / "in")
     facts = step.function(store, source=source, reading=Reading(), **arguments).facts
-    assert facts["columns"] == {"text": ["Text", "body"]}
+    assert facts["columns"] == {"text": ["Text", "TEXT"]}
     assert reading_notes("in", facts) == ["in: 1 line above the header was left out (see --header-line)."]
 
 

@@ -7,7 +7,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from lossbook.store.errors import InputError
+from lossbook.tasks.sources.documents import read_documents
+from lossbook.tasks.sources.in_memory import source_in_memory
 from lossbook.tasks.sources.locate import locate_source
+from lossbook.tasks.sources.options import Reading, Tally
 from lossbook.tasks.sources.tokenized import token_file
 
 from input_samples import put, source_at, texts
@@ -38,9 +41,8 @@ def test_the_digest_follows_bytes_format_and_order_and_never_names(corpus, tmp_p
     moved = shutil.copytree(corpus, tmp_path / "moved")
     (moved / "b.txt").rename(moved / "bb.raw")
     assert source_at(moved).digest == first
-    (moved / "bb.raw").rename(moved / "bb.csv")
-    assert source_at(moved).digest != first
-    (moved / "bb.csv").rename(moved / "zz.txt")
+    assert source_at(shutil.copy(moved / "bb.raw", tmp_path / "bb.csv")).digest != source_at(moved / "bb.raw").digest
+    (moved / "bb.raw").rename(moved / "zz.txt")
     assert source_at(moved).digest != first
     stat = (corpus / "b.txt").stat()
     os.utime(put(corpus / "b.txt", "B.txt"), ns=(stat.st_atime_ns, stat.st_mtime_ns))
@@ -97,3 +99,43 @@ def test_subfolders_are_read_whatever_their_names_and_skipped_files_are_counted(
     assert "4 files and 1 folder as not data (.hidden, .lossbook/, LICENSE, README.md, a/Thumbs.db)" in note
     assert "3 files as" in locate_source("corpus/**/*", base=corpus.parent).notes[0]
     assert (texts(corpus / "LICENSE"), source_at(corpus / "notice").notes) == (["LICENSE"], ())
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["_committed_123", "_SUCCESS", "_temporary/0/part-1.jsonl", "_manifest.json", ".part-0.crc", "dataset_info.json"],
+)
+def test_a_writers_own_files_are_skipped_and_named(tmp_path, name):
+    for folder, data, content in [("rows", "part-0.jsonl", '{"text": "a"}'), ("plain", "part-0", "a")]:
+        put(tmp_path / folder / data, content)
+        digest = source_at(tmp_path / folder).digest
+        put(tmp_path / folder / name, '{"text": "added part-0"}')
+        source = source_at(tmp_path / folder)
+        assert (texts(tmp_path / folder), source.digest) == (["a"], digest) and name in source.notes[0]
+
+
+@pytest.mark.parametrize(
+    "name", ["MANIFEST", "files.txt", "part-0.crc", "stats.json", "index.jsonl", "runs.csv", "_delta_log/0.json"]
+)
+def test_what_may_only_describe_the_tables_beside_it_is_refused(tmp_path, name):
+    put(tmp_path / "in/part-0.jsonl", '{"text": "a"}')
+    put(tmp_path / "in" / name, "description\nMy data" if name.endswith(".csv") else '{"description": "My data"}')
+    with pytest.raises(InputError, match=r"glob|Delta"):
+        texts(tmp_path / "in", skip_bad=True)
+    assert texts(tmp_path / "in/part-*.jsonl") == ["a"]
+
+
+def test_an_underscore_hides_no_document_and_no_partition(tmp_path):
+    for name in ("code/__init__.py", "code/main.py", "code/_vendor/six.py", "rows/_c0=1/a.jsonl"):
+        put(tmp_path / name, '{"text": "a"}')
+    assert (len(texts(tmp_path / "code")), texts(tmp_path / "rows")) == (3, ["a"])
+
+
+def test_a_dict_that_lacks_the_text_is_a_bad_row_as_in_a_file():
+    lacking, null = [{"text": "a", "n": 1}, {"txt": "b"}], [{"text": "a", "n": 1}, {"text": None, "txt": "b"}]
+    with source_in_memory(lacking) as source, source_in_memory(null) as other:
+        with pytest.raises(InputError, match=r"2: the row has no column 'text'.*--skip-bad"):
+            list(read_documents(source, Reading(), Tally()))
+        (document,) = read_documents(source, Reading(skip_bad=True), tally := Tally())
+        assert (document.text, document.meta, tally.bad) == ("a", {"n": 1}, 1)
+        assert len(list(read_documents(other, Reading(), Tally()))) == 1 and source.digest != other.digest

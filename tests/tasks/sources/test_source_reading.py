@@ -155,7 +155,12 @@ def test_any_text_comes_back_from_json_wherever_its_blocks_are_cut(tmp_path, mon
 @given(st.lists(st.text('ab ,;|\t"\né'), min_size=1, max_size=6), st.sampled_from(",;\t|"))
 def test_any_text_comes_back_from_csv_with_any_separator(tmp_path, written, separator):
     rows = [{"id": number, "text": text} for number, text in enumerate(written)]
-    assert texts(put(tmp_path / "a.csv", table(rows, separator))) == written
+    path = put(tmp_path / "a.csv", table(rows, separator))
+    try:
+        assert texts(path) == written
+    except InputError as error:  # each line of a cell could be a row
+        assert "--quoting" in str(error) and separator in "\t|" and any("\n" in text for text in written)
+        assert texts(path, quoting="csv") == written
 
 
 def test_null_text_is_counted_and_meta_is_strict_json(tmp_path):
@@ -186,7 +191,7 @@ def test_a_dotted_field_reaches_into_objects_and_lists(tmp_path):
         ("a.json", '{"data": [{"text": "café"}]}'.encode("cp1252"), "--encoding", {"encoding": "latin-1"}),
         ("a.jsonl", jsonl([{"title": "a", "body": "café"}]), "title, body.*--field", {"field": "BODY"}),
         ("a.jsonl", jsonl([{"Text": "a", "TEXT": "café"}]), "'Text' and 'TEXT'.*--field", {"field": "TEXT"}),
-        ("a.csv", "n;m|body\n1;2|café\n", "--delimiter", {"delimiter": "|", "field": "body"}),
+        ("a.csv", "id;m|body\n1;2|café\n", "--delimiter", {"delimiter": "|", "field": "body"}),
     ],
 )
 def test_what_is_ambiguous_names_the_option_that_settles_it(tmp_path, name, content, message, options):

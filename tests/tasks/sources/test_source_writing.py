@@ -13,7 +13,7 @@ from input_samples import documents, jsonl, put, source_at, texts
 def test_rows_are_chosen_by_document_number_and_read_back_whole(tmp_path, extension):
     rows = [{"text": None}, {"text": "a"}, {"text": 7}, {"text": ""}, {"text": 'é,\t"\nb', "late": "column"}]
     put(tmp_path / "in/a.jsonl", jsonl(rows))
-    put(tmp_path / "in/b.txt", "whole\nfile")
+    put(tmp_path / "in/b.csv", 'text\n"whole\nfile"')
     source, out = source_at(tmp_path / "in"), tmp_path / "new" / f"out{extension}"
     assert write_rows(source, Reading(skip_bad=True), lambda number: number > 0, out) == 3
     assert texts(out) == ["", 'é,\t"\nb', "whole\nfile"]

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from lossbook.tasks.tokenization.chat.messages import without_nulls
+from lossbook.tasks.tokenization.chat.messages import is_scored, without_nulls
 from lossbook.tasks.tokenization.chat.rows import split_row
 from lossbook.tasks.tokenization.chat.shapes import plain_shape
 
@@ -95,6 +95,10 @@ def test_pairs_keep_their_reward(row, more):
         ({"prompt": "a", "completion": "b", "completion_mask": [0, 1]}, "masks token ids"),
         ({"messages": CHAT, "labels": [-100, 5]}, "masks token ids"),
         ({"messages": [CHAT[1] | {"weight": 0.5}]}, "give 0 or 1"),
+        ({"messages": [CHAT[1] | {"loss_mask": [0, 1]}]}, "give 0 or 1"),
+        ({"messages": [CHAT[1] | {"loss_scale": 0}]}, "may be a mask"),
+        ({"messages": [CHAT[1] | {"Ignore": "true"}]}, "may be a mask"),
+        ({"messages": [CHAT[1] | {"content": [{"text": "a", "learn": False}]}]}, "may be a mask"),
         ({"messages": [CHAT[0] | {"train": True}]}, "only replies are scored"),
         ({"messages": [CHAT[1] | {"train_detail": [{"begin_offset": 0}]}]}, "wholly or not at all"),
         ({"messages": [CHAT[1] | {"content": [{"type": "text", "text": "a", "train": False}]}]}, "is masked"),
@@ -133,3 +137,15 @@ def test_a_bad_row_names_its_cause(row, cause):
 )
 def test_a_row_says_which_columns_made_the_prompt_the_response_and_the_mask(row, field, prompt, response, mask):
     assert split_row(row, field).columns == {"prompt": prompt, "response": response, "mask": mask}
+
+
+@pytest.mark.parametrize(("key", "no", "yes"), [("loss_mask", 0, 1), ("trainable", False, True), ("weight", 0, 1)])
+def test_a_turn_is_scored_as_its_mask_says(key, no, yes):
+    split = split_row({"messages": [CHAT[0] | {key: no}, CHAT[1] | {key: no}, CHAT[0], CHAT[1] | {key: yes}]})
+    assert list(map(is_scored, split.example["messages"])) == [False, False, False, True]
+    assert (split.columns["mask"], split.notes) == ([f"messages.{key}"], [])
+
+
+def test_a_switch_on_a_reply_that_is_no_mask_is_named():
+    split = split_row({"messages": [CHAT[0], CHAT[1] | {"toxic": False, "label": "polite", "rating": 4}]})
+    assert is_scored(split.example["messages"][1]) and "replies with toxic, which is not" in split.notes[0]
