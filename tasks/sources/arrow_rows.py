@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +21,12 @@ CELL_ERRORS = (ValueError, OverflowError, LookupError, RecursionError, pa.ArrowE
 
 
 def arrow_rows(path: Path, label: str, reading: Reading, tally: Tally, *, kind: str) -> Iterator[Row]:
+    return batch_rows(batches(path, label, kind), label, reading, tally, kind=kind)
+
+
+def batch_rows(found: Iterable[Any], label: str, reading: Reading, tally: Tally, *, kind: str) -> Iterator[Row]:
     done = 0
-    for batch in batches(path, label, kind):
+    for batch in found:
         may_be_long = batch.nbytes > MAX_ROW_CHARACTERS
         try:
             rows = None if may_be_long else _values(batch)

@@ -50,11 +50,15 @@ def find_header(lines: list[str], label: str, reading: Reading) -> Header:
             "Name the text column with --field, or give --header-line the number of the header's line; "
             "if there is none, pass --no-header."
         )
-    if reading.field and len(named[0].cells) == 1:  # a title such as "Reviews"
-        named = [one for one in named if _names(one, reading.field)] or named
+    following = [one for one in named if [one.line] == filled[filled.index(named[0].line) + 1 :][:1]]
+    if following and _is_title(named[0], following[0], reading):
+        named = [one for one in named if one.line > named[0].line]
     header = _only([one for one in named if one.line == named[0].line], label)
     _require_titles(header, lines, label, reading)
-    rivals = [one for one in named[1:] if len(one.cells) > 1 or one.line == header.line + 1]
+    # Of one column, any line could be a row. So another that looks like a header raises doubt.
+    rivals = [one for one in named[1:] if len(one.cells) > 1 and (one in following or _names_text(one, reading))]
+    if not _names_text(header, reading):
+        rivals = [one for one in named[1:] if len(one.cells) > 1 or one in following]
     if len(header.cells) == 1 and rivals:
         raise InputError(
             f"{label} could have its header on line {header.line + 1} or on line {rivals[0].line + 1}. "
@@ -63,17 +67,25 @@ def find_header(lines: list[str], label: str, reading: Reading) -> Header:
     return header
 
 
+def _is_title(first: Header, following: Header, reading: Reading) -> bool:
+    """Whether one word such as `Reviews` is set apart from a header, or stands above the text column's name."""
+    if "".join(first.cells[1:]).strip() or _names_text(first, reading):
+        return False
+    is_set_apart = following.line > first.line + 1 or len(first.cells) > 1
+    return is_set_apart or (_names_text(following, reading) and bool(reading.field or following.cells[1:]))
+
+
 def _cells(line: str, separator: str) -> list[str]:
     return next(csv.reader([line.rstrip("\r\n")], delimiter=separator), [])
 
 
-def _names(header: Header, column: str) -> bool:
-    return any(folded(cell.strip(' "')) == folded(column) for cell in header.cells)
+def _names_text(header: Header, reading: Reading) -> bool:
+    return any(folded(cell.strip(' "')) == folded(reading.field or "text") for cell in header.cells)
 
 
 def _names_a_column(header: Header, reading: Reading) -> bool:
     """A line that starts with a number is a row, even if one of its cells says `text`."""
-    if reading.field and _names(header, reading.field):
+    if reading.field and _names_text(header, reading):
         return True
     return any(is_usual_name(cell.strip(' "')) for cell in header.cells) and not is_number("".join(header.cells[:1]))
 
@@ -101,7 +113,7 @@ def _only(headers: list[Header], label: str) -> Header:
 def _require_titles(header: Header, lines: list[str], label: str, reading: Reading) -> None:
     """No row may be left out as a title. Above one column any line could be a row, so only `text` may have one."""
     above = lines[: header.line]
-    names_text = _names(header, reading.field or "text")
+    names_text = _names_text(header, reading)
     if above and not above[-1].strip(" \r\n" + header.separator) and (names_text or len(header.cells) > 1):
         return
     for at, line in enumerate(above):

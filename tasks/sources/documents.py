@@ -35,7 +35,7 @@ class Document:
 
 def read_documents(source: Source, reading: Reading, tally: Tally) -> Iterator[Document]:
     """Null text is counted in the tally and gives no document; an empty string is a document."""
-    for _, document in with_documents(streamed_rows(source), source.name, reading, tally):
+    for _, document in with_documents(streamed_rows(source, reading, tally), source.name, reading, tally):
         yield document
     for file in files_of(source):
         if file.kind == "text":
@@ -50,14 +50,15 @@ def read_documents(source: Source, reading: Reading, tally: Tally) -> Iterator[D
 
 def document_rows(source: Source, reading: Reading, is_document: Callable[[Row], bool] | None = None) -> Iterator[Row]:
     """The row of each document. The documents are the rows with text, unless `is_document` says which they are."""
+    tally = Tally()
     if is_document:
-        yield from filter(is_document, read_rows(source, reading, Tally()))
+        yield from filter(is_document, read_rows(source, reading, tally))
         return
-    yield from (row for row, _ in with_documents(streamed_rows(source), source.name, reading, Tally()))
+    yield from (row for row, _ in with_documents(streamed_rows(source, reading, tally), source.name, reading, tally))
     for file in files_of(source):
-        rows = file_rows(file, reading, Tally())
+        rows = file_rows(file, reading, tally)
         if file.kind != "text":
-            rows = (row for row, _ in with_documents(rows, file.label, reading, Tally()))
+            rows = (row for row, _ in with_documents(rows, file.label, reading, tally))
         yield from rows
 
 

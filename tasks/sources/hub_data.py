@@ -13,6 +13,7 @@ from typing import Any, cast
 from lossbook.store.errors import InputError, LossbookError
 from lossbook.tasks.sources import hub
 from lossbook.tasks.sources.formats import format_by_name
+from lossbook.tasks.sources.options import Reading, Row, Tally
 from lossbook.tasks.sources.splits import Purpose, usual_split
 
 MAX_DOWNLOAD_BYTES = 64 << 20
@@ -83,10 +84,18 @@ def split_files(data: HubData) -> list[str]:
     return list(parquet or hub.known(data.repo, ["dataset tables", *part], lambda: _csv_files(data)))
 
 
-def stream(data: HubData) -> Iterator[dict[str, Any]]:
+def stream(data: HubData, label: str, reading: Reading, tally: Tally) -> Iterator[Row]:
+    from lossbook.tasks.sources.arrow_rows import BATCH_ROWS, batch_rows
+
     with _online(data.repo):
+        builder = _split_builder(data)
         # Undecoded, so that a column of images or sound needs no further package.
-        yield from _split_builder(data).as_streaming_dataset(data.split).decode(False)
+        dataset = builder.as_streaming_dataset(data.split).decode(False)
+        if builder.name in ("parquet", "arrow"):  # as batches, which keep the columns' types
+            found = (batch for table in dataset.with_format("arrow").iter(BATCH_ROWS) for batch in table.to_batches())
+            yield from batch_rows(found, label, reading, tally, kind=builder.name)
+        else:
+            yield from (Row(values=row, where=f"{label}, row {number}") for number, row in enumerate(dataset, 1))
 
 
 def _datasets() -> Any:

@@ -14,6 +14,7 @@ from lossbook.tasks.sources.text_files import BOM, first_surrogate, lines, open_
 
 BLOCK_CHARACTERS = 1 << 18
 BETWEEN_VALUES = re.compile(r"[\s,]*")
+MAY_GO_ON = re.compile(r'.{0,16}|"(?:[^"\\]++|\\.)*+\\?', re.DOTALL)  # a block's end, or a string open there
 ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 ARRAY_START = re.compile(r'\s*\[\s*[{"\]]')
 INDENTED_START = re.compile(r'\s*\{[ \t\r]*\n\s*"')
@@ -153,15 +154,16 @@ def _in_sequence(file: TextIO, label: str) -> Iterator[Record]:
         try:
             value, end = DECODER.raw_decode(text, at)
         except (ValueError, RecursionError) as error:
-            if len(text) - at > MAX_ROW_CHARACTERS:
-                raise too_long(f"{label}, line {line}") from None
-            # The value may go on in the next block. Doubling keeps the repeated parsing of a long one linear.
-            if block := file.read(max(len(text) - at, BLOCK_CHARACTERS)):
-                text, at = text[at:] + block, 0
-                continue
+            stop = getattr(error, "pos", at)
+            if MAY_GO_ON.fullmatch(text, stop):
+                if len(text) - at > MAX_ROW_CHARACTERS:
+                    raise too_long(f"{label}, line {line}") from None
+                if block := file.read(max(len(text) - at, BLOCK_CHARACTERS)):  # doubling keeps a long row linear
+                    text, at = text[at:] + block, 0
+                    continue
             if at == len(text) and brackets != "[":
                 return
-            line += text.count("\n", at, getattr(error, "pos", at))
+            line += text.count("\n", at, stop)
             problem = _not_json(error, False) if at < len(text) else "the closing bracket is missing"
             raise InputError(f"{label}, line {line}: {problem}. Fix it; the rows after it cannot be found.") from None
         if brackets == "[]":

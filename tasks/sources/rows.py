@@ -26,7 +26,7 @@ class DataFile:
 
 def read_rows(source: Source, reading: Reading, tally: Tally) -> Iterator[Row]:
     """Nothing is read ahead of the consumer but a buffer. A plain text file is one row, {"text": ...}."""
-    yield from streamed_rows(source)
+    yield from streamed_rows(source, reading, tally)
     for file in files_of(source):
         yield from file_rows(file, reading, tally)
 
@@ -68,10 +68,9 @@ def _format_rows(path: Path, label: str, kind: str, reading: Reading, tally: Tal
     return _text_row(path, label, reading, tally)
 
 
-def streamed_rows(source: Source) -> Iterator[Row]:
+def streamed_rows(source: Source, reading: Reading, tally: Tally) -> Iterator[Row]:
     if source.hub and not split_files(source.hub):
-        for number, values in enumerate(stream(source.hub), 1):
-            yield Row(values=values, where=f"{source.name}, row {number}")
+        yield from stream(source.hub, source.name, reading, tally)
 
 
 def _text_row(path: Path, label: str, reading: Reading, tally: Tally) -> Iterator[Row]:

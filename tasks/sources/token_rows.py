@@ -123,7 +123,7 @@ def require_known(ids: np.ndarray[Any, Any], size: int | None, where: str) -> No
 
 
 def _table_values(source: Source, ids: str, reading: Reading, tally: Tally) -> Values:
-    yield from (_row_values(row, ids) for row in streamed_rows(source))
+    yield from (_row_values(row, ids) for row in streamed_rows(source, reading, tally))
     for file in files_of(source):
         if file.kind in ("parquet", "arrow"):
             yield from _arrow_values(file.path, file.label, file.kind, ids)

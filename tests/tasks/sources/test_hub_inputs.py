@@ -8,9 +8,11 @@ import pytest
 
 from lossbook.store.errors import InputError, TransientError
 from lossbook.tasks.models.locate import locate_model, locate_tokenizer
+from lossbook.tasks.sources import hub_data
 from lossbook.tasks.sources.documents import read_documents
 from lossbook.tasks.sources.locate import locate_source
 from lossbook.tasks.sources.options import Reading, Tally
+from lossbook.tasks.sources.row_writer import write_rows
 
 from hub_standin import DROP, HubStandIn
 from input_samples import adapter, checkpoint, gguf_file, jsonl, put
@@ -249,6 +251,15 @@ def test_a_glob_or_a_folder_of_a_hub_dataset_is_fetched_as_far_as_it_is_read(hub
         folder = locate_source("hf:org/c4/en", base=tmp_path)
         assert (folder.digest, "1 file as not data (en/README.md)" in folder.notes[0]) == (source.digest, True)
     assert read(locate_source("hf:org/c4/*/train.0.*", base=tmp_path)) == ["de/train.0", "en/train.0"]
+
+
+def test_a_streamed_parquet_split_keeps_its_types(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(hub_data, "MAX_DOWNLOAD_BYTES", 0)
+    table = pa.table({"text": ["a", "b"], "score": pa.array([0.7, 0.5], pa.float32()), "doc": [{"n": 1}, None]})
+    pq.write_table(table, put(tmp_path / "data/test.parquet", b""))
+    hub.push("org/large", tmp_path / "data", kind="dataset")
+    write_rows(locate_source("hf:org/large:test", base=tmp_path), Reading(), lambda _: True, tmp_path / "kept.parquet")
+    assert pq.read_table(tmp_path / "kept.parquet").equals(table)
 
 
 def test_a_csv_split_is_read_as_its_files_would_be(hub, tmp_path):
