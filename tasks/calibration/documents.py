@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from lossbook.store.errors import InputError
@@ -69,6 +70,8 @@ def _texts(source: Source, reading: Reading, tally: Tally) -> Iterator[Document]
 
 
 def _joined_columns(source: Source, reading: Reading, columns: tuple[str, ...], tally: Tally) -> Iterator[Document]:
+    if columns:  # a table's header is found by a column that it names
+        reading = replace(reading, field=columns[0])
     for row in read_rows(source, reading, tally):
         found = {name: find_field(row.values, name) for name in columns}
         if missing := next((name for name, cell in found.items() if cell is None), None):
