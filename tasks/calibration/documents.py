@@ -8,7 +8,7 @@ from typing import Any
 from lossbook.store.errors import InputError
 from lossbook.tasks.calibration.choices import Splitting
 from lossbook.tasks.sources.documents import Document, as_json, read_documents
-from lossbook.tasks.sources.fields import find_field
+from lossbook.tasks.sources.fields import ConversationsError, find_field
 from lossbook.tasks.sources.locate import Source
 from lossbook.tasks.sources.options import Reading, Tally, bad_row
 from lossbook.tasks.sources.rows import read_rows
@@ -65,8 +65,8 @@ def _trimmed(text: str, splitting: Splitting) -> str:
 def _texts(source: Source, reading: Reading, tally: Tally) -> Iterator[Document]:
     try:
         yield from read_documents(source, reading, tally)
-    except InputError as error:  # the reader's remedy for conversations is a flag that calib does not have
-        raise InputError(str(error).replace("Use --protocol responses", "Put chat = true in the part")) from None
+    except ConversationsError as error:
+        raise InputError(f"{error.args[0]} Put chat = true in the part, or name one text column with field.") from None
 
 
 def _joined_columns(source: Source, reading: Reading, columns: tuple[str, ...], tally: Tally) -> Iterator[Document]:

@@ -34,6 +34,13 @@ METADATA = ("meta", "metadata")
 Trail = tuple[str | int, ...]
 
 
+class ConversationsError(InputError):
+    """Its one argument is the cause. Calibration has another remedy."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} Use --protocol responses, or name one text column with --field."
+
+
 def find_field(values: Any, name: str) -> tuple[Trail, Any] | None:
     """The keys that lead to `name`, and its value; None if there is no such column. A number indexes a list."""
     if isinstance(values, dict) and name in values:
@@ -69,10 +76,7 @@ def choose_field(sample: Sequence[dict[str, Any]], field: str | None, label: str
         remedy = f"Did you mean --field {shlex.quote(near[0])}?" if near else "Choose one with --field."
         raise InputError(f"{label} has no column {field!r}; its columns are {listed}. {remedy}")
     if trainer_columns(columns):
-        raise InputError(
-            f"{label} holds conversations, or prompts and responses (its columns are {listed}). "
-            "Use --protocol responses, or name one text column with --field."
-        )
+        raise ConversationsError(f"{label} holds conversations, or prompts and responses (its columns are {listed}).")
     found = [name for name in texts if any(_is_text(name, text, nested=name not in columns) for text in texts[name])]
     if len(found) == 1 and found[0] in columns and (_is_text_name(found[0]) or any(map(_has_words, texts[found[0]]))):
         return found[0]
