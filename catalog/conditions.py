@@ -16,7 +16,11 @@ NUMBER = "_lossbook_row"
 WHOLE = r"(0|[1-9]\d*)"  # 007 is text
 DAY, TIME = r"\d{4}-\d\d-\d\d", r"[T ]\d\d:\d\d(:\d\d(\.\d+)?)?"
 # What a column of text is taken for, if all of its cells are so spelled. DuckDB would also make a time of 3:16.
-DATES = {"DATE": DAY, "TIMESTAMP": rf"{DAY}({TIME}(Z|[-+]\d\d(:?\d\d)?)?)?"}
+DATES = {
+    "DATE": DAY,
+    "TIMESTAMP": rf"{DAY}({TIME})?",
+    "TIMESTAMPTZ": rf"{DAY}({TIME}(Z|[-+]\d\d(:?\d\d)?)?)?",
+}
 CELLS = DATES | {
     "BOOLEAN": "(?i)true|false",
     "BIGINT": rf"-?{WHOLE}",

@@ -179,15 +179,16 @@ ON_TYPED = ["score >= 0.7", "verse::VARCHAR LIKE '3:%'", "day LIKE '2024%'", "lo
 ON_TYPED += ["epoch_ns(seen) = 2", "day(on_day) = 2", r"hash = '\xFF'::BLOB", "info.p >= 0.7", "tags['a'] = 2"]
 ON_TYPED += ["kind = 'x'", "COLUMNS('^sco') < 0.6"]
 ON_TEXT = ["score >= 0.7", "year(day) = 2024", "seen > '2024-01-02 03:30:00'", "good", "tag IS NULL", "tag != 'a'"]
+ON_TEXT += ["sent > '2024-01-02 01:30:00+00'"]
 
 
 def test_a_condition_gives_the_rows_that_duckdb_gives_on_the_source(tmp_path):
     pq.write_table(TYPED, tmp_path / "a.parquet", row_group_size=2)
-    names = ["n", "text", "score", "day", "seen", "good", "tag"]
+    names = ["n", "text", "score", "day", "seen", "good", "tag", "sent"]
     cells = [
-        [0, "a", 0.7, "2024-01-02", "2024-01-02T03:00:00", True, "a"],
-        [1, "b", 1, "2025-01-02", "2024-01-02T04:00:00", False, None],
-        [2, "c", None, None, None, None, "b"],
+        [0, "a", 0.7, "2024-01-02", "2024-01-02T03:00:00", True, "a", "2024-01-02T03:00:00+02:00"],
+        [1, "b", 1, "2025-01-02", "2024-01-02T04:00:00", False, None, "2024-01-02T02:00:00Z"],
+        [2, "c", None, None, None, None, "b", None],
     ]
     put(tmp_path / "a.jsonl", jsonl(dict(zip(names, row, strict=True)) for row in cells))
     duckdb.execute(f"COPY (FROM '{tmp_path}/a.jsonl') TO '{tmp_path}/a.csv'")
