@@ -463,6 +463,7 @@ FAULTS = {
     "alpaca_instruction_dropped": ["French.\nGood morning<|shut|><|open|>assistant:⟦Bonjour<|shut|>⟧", "fish.<|shut|>"],
     "dpo_prompt_dropped": ["Name a fish.<|shut|><|open|>assistant:⟦Herring<|shut|>⟧"],
     "weight_zero_scored": ["assistant:5<|shut|><|open|>user:Again<|shut|><|open|>assistant:⟦4<|shut|>⟧"],
+    "turn_loss_mask": ["assistant:5<|shut|><|open|>user:Again<|shut|><|open|>assistant:⟦4<|shut|>⟧"] * 2,
     "template_kwargs_ignored": ["mode=direct"],
     "parts_template_empty": ["user:Name a fish.<|shut|><|open|>assistant:⟦Herring<|shut|>⟧"],
     "turns_and_arguments_vanish": ["⟦Hello there", '⟦Checking.tide{"port": "Oban"}', '"day": null}<|shut|>⟧'],
@@ -478,7 +479,8 @@ FAULTS = {
 def test_the_reference_rows_score_what_they_should(reference_data, name):
     folder = reference_data / "faults" / name
     template = ChatTemplate(chat_encoder((folder / "template.jinja").read_text()))
-    for line, expected in zip((folder / "data.jsonl").read_text().splitlines(), FAULTS[name], strict=True):
+    lines = [line for file in sorted(folder.glob("*.jsonl")) for line in file.read_text().splitlines()]
+    for line, expected in zip(lines, FAULTS[name], strict=True):
         row = json.loads(line)
         example = split_row(row, "chosen" if "chosen" in row else None).example
         layout = render(template, example if "messages" in example else chat(*example.values())).layout
