@@ -37,7 +37,7 @@ LAST_STEPS = {"eval": "summarize", "compare": "summarize_comparison"}
 FIGURES = ("tokens", "nll_sum", "perplexity", "ratio", "kl_mean")
 WARM = """transformers.models.auto.modeling_auto transformers.models.auto.tokenization_auto
     transformers.models.llama.modeling_llama lossbook.cli.main lossbook.flows.backends.flow
-    lossbook.flows.flow_runner lossbook.flows.pipelines.compare lossbook.flows.pipelines.upkeep
+    lossbook.flows.backends.tasks lossbook.flows.pipelines.compare lossbook.flows.pipelines.upkeep
     lossbook.tasks.engines.transformers.engine lossbook.tasks.engines.transformers.load
     lossbook.tasks.tokenization.encoder lossbook.tasks.scoring.score_files prefect.flow_engine prefect.task_engine"""
 

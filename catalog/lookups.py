@@ -66,22 +66,25 @@ def results_without_records(store: Store) -> list[str]:
         return [row["name"] for row in select(connection, query)]
 
 
-def calibration_named(store: Store, reference: str) -> tuple[Stored, str] | None:
-    """A calibration set and its name, found by that name, by its digest, or by the digest of an export of it."""
+def calibration_named(store: Store, reference: str, *, own: bool = False) -> tuple[Stored, str] | None:
+    """A calibration set and its name, found by that name, by its digest, or by the digest of an export of it.
+
+    This store's own goes before one that was pulled or merged. With `own`, those do not count at all.
+    """
     if not store.exists:
         return None
     query = """
         SELECT o.kind, o.digest, o.file, o.size, o.count, e.body ->> 'name' AS name
         FROM internal.entries e JOIN internal.objects o ON o.digest = e.digest AND o.kind = 'calibration'
-        WHERE (e.kind = 'calibration' OR (e.kind = 'input' AND o.digest = $1)) AND (
+        WHERE (e.kind = 'calibration' OR (e.kind = 'input' AND o.digest = $1)) AND (e.merged_from = '' OR NOT $2) AND (
             name = $1 OR (length($1) >= 8 AND starts_with(o.digest, $1)) OR o.digest IN (
                 SELECT i.digest FROM internal.inputs i JOIN internal.records r USING (record_id) WHERE r.digest = $1
             )
         )
-        ORDER BY e.kind = 'calibration' DESC, e.run_at DESC LIMIT 1
+        ORDER BY e.kind = 'calibration' DESC, e.merged_from <> '', e.run_at DESC LIMIT 1
     """
     with connect(store, catch_up=False) as connection:
-        rows = select(connection, query, [reference])
+        rows = select(connection, query, [reference, own])
     return next(((Stored(**{key: row[key] for key in row if key != "name"}), row["name"]) for row in rows), None)
 
 
@@ -119,14 +122,25 @@ def input_names(store: Store) -> list[tuple[str, str]]:
 
 
 def checkpoint_results(store: Store) -> list[dict[str, Any]]:
-    """The current scores and comparisons of models that have a step, and were not in memory."""
+    """This store's own current scores and comparisons of models that have a step, and were not in memory."""
     if not store.exists:
         return []
     query = """
-        SELECT e.kind, slot, e.digest, record_id, given, origin, merged_from, experiment, training_step AS step,
-            (facts ->> 'nll_sum')::DOUBLE AS nll_sum
+        SELECT e.kind, slot, e.digest, record_id, given, origin, experiment, training_step AS step
         FROM internal.entries e JOIN internal.records USING (record_id)
-        WHERE is_current AND training_step IS NOT NULL AND origin <> 'memory' ORDER BY run_at
+        WHERE is_current AND training_step IS NOT NULL AND origin <> 'memory' AND merged_from = '' ORDER BY run_at
     """
     with connect(store, catch_up=False) as connection:
         return select(connection, query)
+
+
+def losses_ever(store: Store, model_digests: list[str]) -> list[dict[str, Any]]:
+    """Every score of these weights, oldest first, also those that a score on newer data has replaced."""
+    query = """
+        SELECT given ->> 'model_digest' AS model_digest, given ->> 'dataset' AS dataset, given ->> 'setting' AS setting,
+            (facts ->> 'nll_sum')::DOUBLE AS nll_sum
+        FROM internal.entries e JOIN internal.records USING (record_id)
+        WHERE e.kind = 'score' AND list_contains(?, given ->> 'model_digest') ORDER BY run_at
+    """
+    with connect(store, catch_up=False) as connection:
+        return select(connection, query, [model_digests])

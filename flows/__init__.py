@@ -8,9 +8,28 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lossbook.flows.backends.server import local_server
-    from lossbook.flows.public import calib_flow, compare_flow, eval_flow, project_flow, tokenize_flow
+    from lossbook.flows.public import (
+        calib_flow,
+        compare_flow,
+        eval_flow,
+        filter_flow,
+        project_flow,
+        quantize_flow,
+        sweep_flow,
+        tokenize_flow,
+    )
 
-__all__ = ["calib_flow", "compare_flow", "eval_flow", "local_server", "project_flow", "tokenize_flow"]
+__all__ = [
+    "calib_flow",
+    "compare_flow",
+    "eval_flow",
+    "filter_flow",
+    "local_server",
+    "project_flow",
+    "quantize_flow",
+    "sweep_flow",
+    "tokenize_flow",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import re
 import traceback
 
 from lossbook.store.errors import InputError, LossbookError
@@ -29,10 +28,6 @@ def explained(error: BaseException, store: Store, label: str) -> LossbookError:
         )
     elif isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
         failure = InputError(f"Cannot use {error.filename}: {error.strerror}. Fix its permissions, or give --store.")
-    elif type(error).__name__ == "PrefectHTTPStatusError" and re.search(r"'40[13] ", str(error)):
-        failure = LossbookError(
-            "Your Prefect server refused the login. Check PREFECT_API_KEY or PREFECT_API_AUTH_STRING."
-        )
     else:
         failure = LossbookError(f"{label}: {type(error).__name__}: {error} (LOSSBOOK_DEBUG=1 shows the traceback.)")
     failure.__cause__ = error

@@ -1,7 +1,7 @@
 """The models, tokenizers and sources of one run. Each is resolved and hashed once, and afresh in every run."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,16 +23,15 @@ T = TypeVar("T", ModelFiles, TokenizerFiles, Source)
 
 
 class Inputs:
-    def __init__(
-        self, store: Store, base: Path, *, trust_remote_code: bool = False, allow_pickle: bool = False
-    ) -> None:
-        self.store, self.base, self._trust, self._pickle = store, base, trust_remote_code, allow_pickle
+    def __init__(self, store: Store, base: Path, options: Mapping[str, Any]) -> None:
+        self.store, self.base = store, base
+        self._trust, self._pickle = bool(options.get("trust_remote_code")), bool(options.get("allow_pickle"))
         self._project = store.root.parent if store.root.name == DEFAULT_NAME else base
         self._found: dict[tuple[object, ...], Any] = {}
         self._origins: dict[str, str] = {}  # by name
         self.paths = Paths(store, base)
         self.notes: list[str] = []
-        self.is_trusted = False
+        self.is_trusted = bool(options.get("allow_commands"))
 
     def model(self, spec: Spec | ModelFiles) -> ModelFiles:
         if isinstance(spec, ModelFiles):

@@ -11,6 +11,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Column
 
 from lossbook.flows.terminal import visible
+from lossbook.store import progress
 from lossbook.store.steps import Call
 
 SECONDS_BETWEEN_LINES = 30
@@ -33,15 +34,13 @@ class Meter:
         )
 
     @contextlib.contextmanager
-    def step(self, calls: Sequence[Call], label: str, *, is_part: bool = False) -> Iterator[Callable[[int], None]]:
-        """`is_part` says that more calls will follow, whose number is not known yet."""
+    def step(self, calls: Sequence[Call], label: str) -> Iterator[None]:
+        """Show what the step reports within the block."""
         step = calls[0].step
         unit = "tokens" if step.each[:1] == ("shards",) else "documents"
-        title = f"{TITLES.get(step.name, step.name)} {visible(label)}{' (a part)' * is_part}"
-        with self.bar(
-            title, sum(call.amount for call in calls), unit, tell_end=unit == "tokens" and not is_part
-        ) as advance:
-            yield advance
+        title, total = f"{TITLES.get(step.name, step.name)} {visible(label)}", sum(call.amount for call in calls)
+        with self.bar(title, total, unit, tell_end=unit == "tokens") as advance, progress.watched_by(advance):
+            yield
 
     @contextlib.contextmanager
     def bar(self, title: str, total: int, unit: str, *, tell_end: bool = True) -> Iterator[Callable[[int], None]]:

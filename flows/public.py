@@ -5,22 +5,27 @@
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ParamSpec
 
 from prefect import Flow, get_run_logger
 from prefect.states import Failed
 
 from lossbook.flows.backends.flow import abridged, post_tables
+from lossbook.flows.backends.launcher import in_this_flow
 from lossbook.flows.options.groups import listed
-from lossbook.flows.pipelines.calib import calib_request
-from lossbook.flows.pipelines.compare import compare_request
-from lossbook.flows.pipelines.eval import eval_request
-from lossbook.flows.pipelines.tokenize import tokenize_request
+from lossbook.flows.outcome import Outcome
+from lossbook.flows.pipelines.calib import calib_pipeline
+from lossbook.flows.pipelines.compare import compare_pipeline
+from lossbook.flows.pipelines.eval import eval_pipeline
+from lossbook.flows.pipelines.filter import filter_pipeline, selections_of
+from lossbook.flows.pipelines.quantize import quantize_pipeline
+from lossbook.flows.pipelines.sweep import sweep_pipeline
+from lossbook.flows.pipelines.tokenize import tokenize_pipeline
 from lossbook.flows.project.file import FILE_NAME
-from lossbook.flows.project.jobs import project_path, project_request
+from lossbook.flows.project.opening import project_path
+from lossbook.flows.project.pipeline import run_project
 from lossbook.flows.project.schedules import is_scheduled, turn
-from lossbook.flows.request import Request
-from lossbook.flows.session import execute
 from lossbook.store.credentials import HIDDEN, holds_secret
 from lossbook.store.errors import InputError, LossbookError
 from lossbook.store.remote.url import parse_remote
@@ -54,34 +59,60 @@ def _public(name: str) -> Callable[[Callable[P, dict[str, Any]]], Flow[P, dict[s
 @_public("lossbook-eval")
 def eval_flow(models: list[str], data: str | list[str], options: Given = None) -> dict[str, Any]:
     """Score models on a source, or on each of several."""
-    return _carry_out(eval_request(models, listed(data), **options or {}))
+    return _run(partial(eval_pipeline, models, listed(data), **options or {}))
 
 
 @_public("lossbook-compare")
 def compare_flow(reference: str, models: list[str], data: str | list[str], options: Given = None) -> dict[str, Any]:
     """Compare models with a reference."""
-    return _carry_out(compare_request(reference, models, listed(data), **options or {}), "comparison")
+    return _run(partial(compare_pipeline, reference, models, listed(data), **options or {}), "comparison")
 
 
 @_public("lossbook-calib")
 def calib_flow(recipe: str, tokenizer: str, options: Given = None) -> dict[str, Any]:
     """Build a calibration set."""
-    return _carry_out(calib_request(recipe, tokenizer, **options or {}), "calibration")
+    return _run(partial(calib_pipeline, recipe, tokenizer, **options or {}), "calibration")
 
 
 @_public("lossbook-tokenize")
 def tokenize_flow(data: str, tokenizer: str, out: str, options: Given = None) -> dict[str, Any]:
     """Write a token file."""
-    return _carry_out(tokenize_request(data, tokenizer, out, **options or {}))
+    return _run(partial(tokenize_pipeline, data, tokenizer, out, **options or {}))
+
+
+@_public("lossbook-filter")
+def filter_flow(model: str, data: str, out: str, options: Given = None) -> dict[str, Any]:
+    """Keep the rows of a source that a model, or a condition, chooses."""
+    return _run(partial(filter_pipeline, model, data, out, **options or {}), "selection")
+
+
+@_public("lossbook-quantize")
+def quantize_flow(base: str, tool: str, scheme: str, out: str, options: Given = None) -> dict[str, Any]:
+    """Quantize a model, and register it."""
+    return _run(partial(quantize_pipeline, base, tool, scheme, out, **options or {}), "registration")
+
+
+@_public("lossbook-sweep")
+def sweep_flow(
+    base: str,
+    tool: str,
+    schemes: str | list[str],
+    recipes: str | list[str],
+    data: str | list[str],
+    options: Given = None,
+) -> dict[str, Any]:
+    """Quantize with each scheme, recipe and seed, and compare with the base."""
+    grid = listed(schemes), listed(recipes), listed(data)
+    return _run(partial(sweep_pipeline, base, tool, *grid, **options or {}), "sweep")
 
 
 @_public("lossbook-run")
 def project_flow(path: str = FILE_NAME, options: Given = None) -> dict[str, Any]:
     """Bring all that a project file asks for up to date."""
-    scheduled = is_scheduled(project_path(path))
+    scheduled = is_scheduled(file := project_path(path))
     try:
-        with turn(request := project_request(path, may_wait=scheduled, **options or {})):
-            return _carry_out(request)
+        with turn(file, (options or {}).get("store")):
+            return _run(partial(run_project, path, may_wait=scheduled, **options or {}))
     except LossbookError as error:
         if not scheduled:
             raise
@@ -89,8 +120,9 @@ def project_flow(path: str = FILE_NAME, options: Given = None) -> dict[str, Any]
         return Failed(message=str(error))  # type: ignore[return-value]
 
 
-def _carry_out(request: Request, kind: str | None = None) -> dict[str, Any]:
-    outcome, log = execute(request, in_this_flow=True), get_run_logger()
+def _run(execute: Callable[[], Outcome], kind: str | None = None) -> dict[str, Any]:
+    with in_this_flow():
+        outcome, log = execute(), get_run_logger()
     if outcome.computed:
         post_tables(outcome)
     # Most scheduled runs compute nothing, and would repeat each model's notes in Prefect's database.
@@ -99,4 +131,6 @@ def _carry_out(request: Request, kind: str | None = None) -> dict[str, Any]:
     log.info(f"{outcome.computed} steps computed, {outcome.cached} cached.")
     if outcome.problems:
         raise LossbookError("\n".join(outcome.problems) if outcome.computed else abridged(outcome.problems))
+    if kind == "selection":
+        return outcome.summary(selections_of(outcome))
     return outcome.summary([result.row for result in outcome.of_kind(kind)] if kind else None)

@@ -1,204 +1,267 @@
-"""One execution of a request: its inputs and its cache, and the one run file that it writes however it ends."""
+"""One run of a pipeline: it looks each step up, and computes those that are missing.
+
+A pipeline is a plain function that asks its run for one step after another, and sees only real records. Until the first
+miss nothing but the store is touched, so a full hit imports neither torch nor Prefect. A dry run stops each job there.
+"""
 
 import contextlib
-import logging
-import platform
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
-from lossbook.catalog.publish import publish
-from lossbook.catalog.results import results_of
-from lossbook.flows.failures import explained
+from lossbook.catalog.results import Result
+from lossbook.flows.failures import explained, is_full_disk
 from lossbook.flows.inputs import Inputs
-from lossbook.flows.options.groups import RunOptions
-from lossbook.flows.planner import Planner
-from lossbook.flows.request import Outcome, Request
-from lossbook.flows.runner import Job, Runner
-from lossbook.flows.sweep_notes import once_for_each_scheme
-from lossbook.store import journal
+from lossbook.flows.plan import JobProgress
+from lossbook.flows.unusable import UnusableModels
+from lossbook.store.artifacts import NamedFiles, Stored
 from lossbook.store.cache import Cache
-from lossbook.store.damage import trace_damage
+from lossbook.store.damage import damage_note, set_aside, trace_damage
 from lossbook.store.errors import InputError, LossbookError
-from lossbook.store.folder import GoneError, Store
-from lossbook.store.records import all_records
-from lossbook.store.remote.url import VARIABLE, RemoteUrl
-from lossbook.store.runs import RunFile, new_run_id, write_run
-from lossbook.store.steps import library_version
+from lossbook.store.exports import export, export_model, is_copy, is_model_copy
+from lossbook.store.folder import DamagedError, GoneError, Store
+from lossbook.store.gc import drop
+from lossbook.store.records import Record
+from lossbook.store.runs import Entry
+from lossbook.store.steps import Call
+from lossbook.tasks.quantizers.process import ToolError
 
 if TYPE_CHECKING:
-    from lossbook.store.remote.cache import RemoteCache
+    from lossbook.flows.backends.direct import Backend
 
-log = logging.getLogger("lossbook")
+T = TypeVar("T")
+MAX_REBUILDS = 10  # of one object in one job
+Gate = Callable[[Store, Result], list[str]]  # gives the limits that a published result exceeds
+
+
+class _DueError(Exception):
+    """Ends a job of a dry run."""
+
+
+@dataclass
+class Done:
+    """What a run's jobs have come to so far."""
+
+    jobs: list[JobProgress] = field(default_factory=list)
+    entries: list[Entry] = field(default_factory=list)
+    gates: list[tuple[str, Gate]] = field(default_factory=list)  # each with the slot of the entry that it judges
+    failures: dict[str, LossbookError] = field(default_factory=dict)  # by message, so one cause is told once
+    is_stale: bool = False  # a step that was made again gave other weights, so the pipeline must start over
 
 
 class Run:
-    def __init__(
-        self, request: Request, needed: frozenset[str] = frozenset(), remote: "RemoteCache | None" = None
-    ) -> None:
-        self.request, options = request, request.options
-        self.store = Store.find(options.get("store"), start=request.base)
-        force, across_versions = options.get("force", False), options.get("reuse_across_versions", False)
-        run_id = new_run_id()
-        store = replace(self.store, run_id=run_id)
-        self.remote = remote = remote or _remote_of(options, store)
-        if remote:
-            remote.store, store = store, replace(store, fetch=remote.fetch)
-        self.cache = Cache(store, run_id, force, across_versions, needed, remote=remote)
-        trust, pickle = options.get("trust_remote_code", False), bool(options.get("allow_pickle"))
-        self.inputs = Inputs(self.store, request.base, trust_remote_code=trust, allow_pickle=pickle)
-        self.jobs: list[Job] = []
-        self.runner: Runner = Planner(self.cache, dry_run=True)  # the one whose work is recorded: so far, none
-        self.flow_run_id: str | None = None
-        self.schedule: str | None = None
-        self._started_at, self._written = journal.now(), False
-        self._file: str | None = None
-        self._pins = contextlib.ExitStack()
-        self._repairs: list[str] = []
+    def __init__(self, cache: Cache, inputs: Inputs, backend: Callable[[Call], "Backend"], *, dry_run: bool) -> None:
+        """`backend` starts the one that computes, if it has not started yet."""
+        self.cache, self.inputs, self.dry_run, self._backend = cache, inputs, dry_run, backend
+        self.records: dict[str, Record] = {}  # by key: all that this run has used
+        self.notes: list[str] = []  # all that the user is told
+        self.done, self.unusable = Done(), UnusableModels(cache)
+        self.pins = contextlib.ExitStack()
+        self._job, self._entries, self._warnings = JobProgress(""), list[Entry](), list[str]()  # of the job in hand
+        self._refused: dict[str, LossbookError] = {}  # by key: it would only fail again
+        self._weights: dict[str, str] = {}  # by key: the digests of the models that earlier jobs were given
+        self._has_begun = self._is_disk_full = False
 
-    def again(self, error: GoneError) -> "Run":
-        """The run that makes good an object which went missing, or bad, only as the results were being handed out."""
-        self.runner.rebuild(error)
-        run = Run(self.request, self.runner.cache.needed, self.remote)
-        run.inputs, run.jobs = self.inputs, self.jobs
-        run._repairs = [*self._repairs, *self.runner.repairs]
-        return run
+    # Steps
 
-    def plan(self) -> Planner:
-        self.jobs = self.jobs or list(self.request.jobs(self.inputs))
-        dry_run = bool(self.request.options.get("dry_run"))
-        self.inputs.paths.check()
-        if not dry_run:
-            self.store.create()
-            self._pins.enter_context(self.cache.store.pinning())
-            self._repairs += trace_damage(self.store).notes
-        planner = Planner(self.cache, dry_run=dry_run)
-        planner.run(self.jobs)
-        self._repairs += planner.repairs
-        if dry_run or not planner.unfinished:
-            self.runner = planner
-        return planner
+    def step(self, call: Call) -> Record:
+        (record,) = self.steps(call)
+        return record
 
-    def dry_run(self, planner: Planner) -> Outcome:
-        steps = list(planner.steps())
-        return Outcome(
-            run_id=self.cache.run_id,
-            store=self.store,
-            computed=sum(step.count or 0 for step in steps if step.state == "would run"),
-            cached=len(planner.records),
-            plan=steps,
-            notes=self._notes(),
-            failures=list(planner.failures.values()),
-        )
+    def steps(self, call: Call) -> list[Record]:
+        """The records of a step's items, in order."""
+        calls = call.split()
+        for attempt in range(MAX_REBUILDS):  # more than twice only if a result is deleted as soon as it is made
+            self._look_up(calls)
+            missing = list({one.key: one for one in calls if not self._find(one)}.values())
+            if not attempt:
+                self._job.hits[call.step.name] += len(calls) - len(missing)
+            if not missing:
+                return [self.records[one.key] for one in calls]
+            with self.unusable.remembering(call):
+                self._compute(missing)
+        raise LossbookError(f"The result of {call.step.name} keeps vanishing from the store. Run `lossbook verify`.")
 
-    def publish(self) -> Outcome:
-        file = self._write("failed" if self.runner.failures else "done")
+    def _compute(self, calls: list[Call]) -> None:
+        self._expect({artifact for call in calls for artifact in call.stored_inputs})
+        if calls[0].key in self._refused:
+            raise self._refused[calls[0].key]
+        self._job.misses += calls
+        if self.dry_run:
+            raise _DueError
+        if not self.cache.force and (reason := self.cache.why_missing(calls[0])):
+            self.note(f"Computing again, because {reason}.")
         try:
-            results = results_of(self.store, file)
-        except KeyError:  # the catalog has no row for a record that went bad after this run had read or written it
-            sound = {record.id for record in all_records(self.store)}
-            if gone := {entry.record_id for entry in file.entries if entry.record_id} - sound:
-                raise GoneError(frozenset(f"The record {name}" for name in gone)) from None
+            self._backend(calls[0]).compute(self.cache, calls, self._job.label)
+        except (InputError, ToolError) as error:
+            if len(calls) == 1:
+                self._refused[calls[0].key] = error
             raise
-        by_slot = {result.entry.slot: result for result in results}
-        warnings = (text for result in results for text in result.row.get("warnings", ()))  # the catalog adds some
-        breaches: dict[str, list[str]] = {}
-        for job, entries in self.runner.made.items():
-            slots = [entry.slot for entry in entries if entry.kind in ("score", "comparison")]
-            if job.breaches and slots and (exceeded := job.breaches(self.store, by_slot[slots[-1]])):
-                breaches.setdefault(slots[-1], []).extend(exceeded)
-        outcome = Outcome(
-            run_id=file.id,
-            store=replace(self.store, fetch=self.cache.store.fetch).watched(),
-            computed=file.computed,
-            cached=file.cached,
-            entries=[entry for entry in file.entries if entry.kind != "failure"],
-            results=results,
-            records={record.id: record for record in self.runner.records.values()},
-            notes=once_for_each_scheme(dict.fromkeys([*self._notes(), *warnings]), results),
-            failures=list(self.runner.failures.values()),
-            breaches=breaches,
-        )
+
+    def has(self, call: Call) -> bool:
+        """Whether a call of one item is cached, for a job that could use either of two."""
+        return self._find(call) is not None
+
+    def look_up(self, *calls: Call) -> None:
+        """Bring in what the remote has, for a job that could use any of these calls for each of their items."""
+        if self.cache.remote:
+            self._look_up(*(call.split() for call in calls))
+
+    def is_hit(self, *records: Record) -> bool:
+        return all(record.run_id != self.cache.run_id for record in records)
+
+    def _find(self, call: Call) -> Record | None:
+        if record := self.records.get(call.key) or self.cache.find(call):
+            self.records[call.key] = record
+            if record.output.kind == "model":
+                self.done.is_stale |= self._weights.get(call.key, record.output.digest) != record.output.digest
+                self._weights[call.key] = record.output.digest
+        return record
+
+    def _look_up(self, *choices: list[Call]) -> None:
+        rows = zip(*choices, strict=True) if self.cache.remote else ()
+        left = [row for row in rows if not any(map(self._find, row))]
+        for index in range(len(choices)):
+            self.records.update(self.cache.look_up([row[index] for row in left]))
+            left = [row for row in left if row[index].key not in self.records]
+
+    # Objects
+
+    def need(self, *artifacts: Stored) -> None:
+        """Say that these will be handed out, so they must be there, and sound, even if `gc` took them."""
+        if self.dry_run:  # it sets nothing aside, and fetches nothing
+            self._expect(set(artifacts))
+        else:
+            self.cache.store.check(*artifacts)
+
+    def export(self, artifact: Stored, target: Path) -> None:
+        if not is_copy(artifact, target) and self.may_write(target, artifact):
+            export(self.cache.store, artifact, target)
+
+    def export_model(self, files: NamedFiles, target: Path, *, as_folder: bool) -> None:
+        artifacts = [artifact for _, artifact in files]
+        if not is_model_copy(files, target, as_folder=as_folder) and self.may_write(target, *artifacts):
+            export_model(self.cache.store, files, target, as_folder=as_folder)
+
+    def may_write(self, target: Path, *artifacts: Stored) -> bool:
+        """Whether to write a file from these objects. A dry run only says that it would."""
+        if self.dry_run:
+            self.need(*artifacts)
+            self.note(f"Would write {target}.")
+            self._job.unwritten.append(self.inputs.name_of(target))
+        return not self.dry_run
+
+    def drop(self, *artifacts: Stored) -> None:
+        """Free the space of objects that the pipeline is done with, as `gc` would."""
+        if not self.dry_run:
+            drop(self.cache.store, artifacts)
+
+    def _expect(self, artifacts: set[Stored]) -> None:
+        """What the remote holds is fetched only when its step starts, which may be on a worker."""
+        remote = self.cache.remote
+        self.cache.store.need(*(one for one in artifacts if not (remote and remote.holds(one))))
+
+    def rebuild(self, error: GoneError) -> None:
+        """From now on, the steps that made these objects count as misses until the objects are back."""
+        if isinstance(error, DamagedError):
+            doubts = set_aside(self.cache.store, error.files)
+            self.note(damage_note(self.cache.store, error.files), *doubts.notes)
+            if doubts.records:
+                self.records, self.done.is_stale = {}, True
+        self.cache = replace(self.cache, needed=self.cache.needed | error.files)
+        for key, record in list(self.records.items()):
+            if any(artifact.file in error.files for artifact in record.made):
+                del self.records[key]
+
+    # Jobs
+
+    def begin(self) -> None:
+        """By the first job, a pipeline has named its inputs and outputs. Nothing is written before they are checked."""
+        if self._has_begun:
+            return
+        self.inputs.paths.check()
+        if not self.dry_run:
+            self.inputs.store.create()
+            self.pins.enter_context(self.cache.store.pinning())
+            self.note(*trace_damage(self.inputs.store).notes)
+        self._has_begun = True
+
+    def job(self, label: str, work: Callable[[], T]) -> T | None:
+        """Do one thing that the run was asked for, such as one model's score. If it fails, the pipeline goes on.
+
+        None if it failed, or is due in a dry run. If an object turns out to be gone, `work` starts again.
+        """
+        self.begin()
+        if self._is_disk_full:
+            return None
+        self.done.jobs.append(job := JobProgress(label))
+        self._job, rebuilds = job, Counter[str]()
         try:
-            delivered = self.request.deliver(outcome) if self.request.deliver else None
-        finally:
-            outcome.store.check_reads()
-        return replace(outcome, store=self.store, delivered=delivered)
+            while True:
+                self._entries, self._warnings, job.hits = [], [], Counter()
+                try:
+                    result = work()
+                except GoneError as error:
+                    rebuilds.update(error.files)
+                    if max(rebuilds.values()) > MAX_REBUILDS:
+                        raise
+                    self.rebuild(error)
+                else:
+                    self.done.entries += self._entries
+                    return result
+        except _DueError:
+            pass
+        except Exception as error:
+            job.has_failed, self._is_disk_full = True, is_full_disk(error)
+            self.fail(error, label)
+        return None
 
     @contextlib.contextmanager
-    def recorded(self) -> Iterator[None]:
-        """Write the run file also if the run fails as a whole, or is stopped."""
+    def tolerating(self) -> Iterator[None]:
+        """For what is prepared outside any job, and must stop nothing else if it is refused."""
         try:
-            with self._pins:
-                yield
-                self._share()
-        except Exception as error:
-            failure = explained(error, self.store, self.request.command)
-            self._abandon(failure)
-            with contextlib.suppress(Exception):
-                self._share()
-            raise failure from failure.__cause__
-        except BaseException:
-            self._abandon(None)
-            if self.remote:
-                self.remote.stop()
-            raise
+            yield
+        except LossbookError as error:
+            self.fail(error)
 
-    def _share(self) -> None:
-        if self.remote:
-            if hits := sum(
-                self.runner.is_hit(self.runner.records[key]) for key in self.remote.hits & self.runner.records.keys()
-            ):
-                log.info(f"Found {hits:,} steps in {self.remote.url}.")
-            if self._file:
-                self.remote.finish(list(self.runner.records.values()), self._file)
+    def fail(self, error: Exception, label: str = "") -> None:
+        failure = explained(error, self.cache.store, label)
+        self.done.failures.setdefault(str(failure), failure)
 
-    def _abandon(self, failure: LossbookError | None) -> None:
-        if self._written or self.request.options.get("dry_run") or not self.store.exists:
-            return
-        if failure:
-            self.runner.failures.setdefault(str(failure), failure)
-        with contextlib.suppress(Exception):  # the first fault is the one to tell of
-            self.store.create()
-            if self._write("failed" if failure else "stopped").entries:
-                publish(self.store)
+    @property
+    def last_job_failed(self) -> bool:
+        return self._job.has_failed
 
-    def _notes(self) -> list[str]:
-        return list(dict.fromkeys([*self.inputs.notes, *self._repairs, *self.runner.repairs, *self.runner.notes]))
+    def wait_for(self, labels: Sequence[str]) -> None:
+        """For a job that goes by what these earlier ones found. In a dry run, they may not have found it yet."""
+        due = (job.label for job in self.done.jobs if self.dry_run and job.label in labels and job.is_stopped)
+        if label := next(due, None):
+            self._job.waits_for = label
+            raise _DueError
 
-    def _write(self, status: str) -> RunFile:
-        records = list(self.runner.records.values())
-        cached = sum(map(self.runner.is_hit, records))
-        entries = [*self.runner.entries, *self.runner.unusable.entries]
-        file = RunFile(
-            id=self.cache.run_id,
-            command=self.request.command,
-            status=status,
-            started_at=self._started_at,
-            finished_at=journal.now(),
-            computed=len(records) - cached,
-            cached=cached,
-            host=platform.node(),
-            version=library_version("lossbook"),
-            flow_run_id=self.flow_run_id,
-            schedule=self.schedule,
-            notes=[*self._notes(), *(self.remote.warnings if self.remote else ())],
-            errors=list(self.runner.failures),
-            entries=list({entry.slot: entry for entry in entries}.values()),
-        )
-        self._written = True
-        self._file = write_run(self.store, file)
-        return file
+    def asking(self, slot: str | None, digests: dict[str, str] | None = None) -> None:
+        """Say which row the next steps are for, and from which inputs, so that a dry run can tell what has changed."""
+        self._job.slot, self._job.digests = slot, digests or {}
 
+    def add(self, *entries: Entry, gate: Gate | None = None) -> None:
+        """Name results, unless the job fails later. `gate` judges the last of them once it is published."""
+        self._entries += entries
+        if gate:
+            self.done.gates.append((entries[-1].slot, gate))
 
-def _remote_of(options: RunOptions, store: Store) -> "RemoteCache | None":
-    url, weights = RemoteUrl.chosen(options.get("remote")), options.get("upload_weights", False)
-    upload, dry_run = weights or options.get("upload", False), options.get("dry_run", False)
-    if url is None:
-        if upload:
-            raise InputError(f"There is no remote to upload to. Give --remote, or set {VARIABLE}.")
-        return None
-    from lossbook.store.remote.cache import RemoteCache
+    # Notes
 
-    url.require_apart(store)
-    return RemoteCache(url, store, upload=upload and not dry_run, weights=weights, dry_run=dry_run)
+    def note(self, *texts: str) -> None:
+        self.notes += texts
+
+    def warn(self, *texts: str) -> None:
+        """A note about the result in hand, which is kept with it."""
+        self.notes += texts
+        self._warnings += texts
+
+    def warnings(self, *more: str) -> dict[str, list[str]]:
+        """For an entry's body: the warnings of this job so far, and `more`."""
+        found = sorted({*self._warnings, *more})
+        return {"warnings": found} if found else {}

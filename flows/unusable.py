@@ -28,7 +28,7 @@ class UnusableModels:
         body = {"model": model, "origins": {"model": origin}, "cause": cause, "question": question}
         self.entries.append(Entry(kind="failure", slot=digest_of(["failure", body]), digest=digest, body=body))
 
-    def refuse(self, call: Call) -> None:
+    def _refuse(self, call: Call) -> None:
         """Raise what this call raised in an earlier run."""
         if (model := _model_of(call)) and self._causes and (cause := self._causes.get(question := _question(call))):
             self.name(model.name, model.origin, cause, digest=model.digest, question=question)
@@ -39,7 +39,7 @@ class UnusableModels:
 
     @contextlib.contextmanager
     def remembering(self, call: Call) -> Iterator[None]:
-        self.refuse(call)
+        self._refuse(call)
         try:
             yield
         except UnusableModelError as error:
@@ -64,5 +64,5 @@ def _model_of(call: Call) -> ModelFiles | None:
 def _question(call: Call) -> str:
     """The call's key, and what else can turn a failure into a result."""
     model, device = call.arguments["model"], call.arguments["placement"].device or best_device()
-    leave = [model.trust_remote_code, model.allow_pickle, model.allow_hub_kernels]
-    return digest_of([call.key, device, leave, library_version("torch"), library_version("lossbook")])
+    permissions = [model.trust_remote_code, model.allow_pickle, model.allow_hub_kernels]
+    return digest_of([call.key, device, permissions, library_version("torch"), library_version("lossbook")])

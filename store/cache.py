@@ -5,15 +5,13 @@ state, so a run can be killed at any point, and the next one needs no repair.
 """
 
 import contextlib
-import operator
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
-from lossbook.store import journal, progress
+from lossbook.store import journal
 from lossbook.store.artifacts import Artifact, Outside, Stored
 from lossbook.store.errors import LossbookError
 from lossbook.store.folder import DamagedError, GoneError, Store
@@ -27,7 +25,6 @@ if TYPE_CHECKING:
 
 MAX_READS = 3  # of input files that are touched while a step reads them
 MAX_UNWRITTEN = 8  # deferred outputs, which are held in memory and would be lost to a kill
-Drive = Callable[[Callable[[], None]], None]  # runs a step's function, perhaps in another thread
 
 
 @dataclass(frozen=True)
@@ -39,12 +36,7 @@ class Cache:
     force: bool = False  # only this run's own records are hits
     across_versions: bool = False
     needed: frozenset[str] = frozenset()  # objects that must really be there, even if `gc` took them on purpose
-    # By key: outputs that were begun before they were asked for. One that failed is None.
-    early: dict[str, Future[Output | None]] = field(default_factory=dict, compare=False)
-    on_commit: Callable[[], None] | None = field(default=None, compare=False)
-    drive: Drive = field(default=operator.call, compare=False)
     remote: "RemoteCache | None" = field(default=None, compare=False)
-    is_queued: bool = False  # `drive` will wait for another task, so there is time to check all the items' bytes first
 
     def find(self, call: Call) -> Record | None:
         """The record that answers the call, if there is one and its objects are whole."""
@@ -133,24 +125,17 @@ class Cache:
                 if not self.find(other):
                     self._commit(other, byproduct, seconds)
             self._commit(call, output, seconds)
-            if self.on_commit:
-                self.on_commit()
-
-        def run(queue: Callable[[Callable[[], None]], None]) -> None:
-            started = time.monotonic()
-            for call, made in zip(calls, self._outputs(store, calls), strict=True):
-                seconds, started = time.monotonic() - started, time.monotonic()
-                if isinstance(made, Output):
-                    finish(call, made, seconds)
-                else:
-                    queue(partial(finish, call, made, seconds))
 
         try:
-            for name in whole.step.each if self.is_queued else ():
-                for item in whole.arguments[name]:
-                    store.path(item)
             with write_behind(MAX_UNWRITTEN) as queue:
-                self.drive(partial(run, queue))
+                started = time.monotonic()
+                result = whole.step.function(store, **whole.arguments)
+                for call, made in zip(calls, [result] if isinstance(result, Output) else result, strict=True):
+                    seconds, started = time.monotonic() - started, time.monotonic()
+                    if isinstance(made, Output):
+                        finish(call, made, seconds)
+                    else:
+                        queue(partial(finish, call, made, seconds))
         except DamagedError:
             self.store.check(*whole.stored_inputs)  # names them all, so that they are made again in one go
             raise
@@ -161,16 +146,6 @@ class Cache:
             watch.check()
             store.check_reads()
             raise
-
-    def _outputs(self, store: Store, calls: list[Call]) -> Iterator[Output | Deferred]:
-        """The early ones as far as they go, and then the step's own."""
-        for done, call in enumerate(calls):
-            if not ((early := self.early.pop(call.key, None)) and (output := early.result())):
-                result = call.step.function(store, **join(calls[done:]).arguments)
-                yield from [result] if isinstance(result, Output) else result
-                return
-            yield output
-            progress.advance(call.amount)
 
     def _check(self, call: Call) -> None:
         self.store.need(*call.stored_inputs)

@@ -63,7 +63,6 @@ class Store:
     root: Path
     run_id: str | None = field(default=None, compare=False)  # the run that pins what it makes and reads
     reads: dict[str, str] | None = field(default=None, compare=False)  # see `watched`
-    on_put: Callable[[Stored], None] | None = field(default=None, compare=False)  # told of each object, once it is safe
     fetch: Callable[[Iterable[Stored]], None] | None = field(default=None, compare=False)  # those that a remote has
 
     @classmethod
@@ -167,10 +166,7 @@ class Store:
         file = f"objects/{kind}/{bytes_digest[:2]}/{bytes_digest}{temporary.suffix}"
         size = temporary.stat().st_size
         self.admit(temporary, file)
-        stored = Stored(kind=kind, digest=digest or bytes_digest, file=file, size=size, count=count)
-        if self.on_put:
-            self.on_put(stored)
-        return stored
+        return Stored(kind=kind, digest=digest or bytes_digest, file=file, size=size, count=count)
 
     def admit(self, temporary: Path, file: str) -> None:
         """Make a temporary file the object `file`, whose name its bytes are known to match."""

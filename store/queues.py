@@ -1,12 +1,11 @@
-"""Reading, writing and summing in other threads, so that the thread that drives the device only does that."""
+"""Reading and writing in other threads, so that the thread that drives the device only does that."""
 
 import contextlib
 import contextvars
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from typing import Generic, TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -46,35 +45,3 @@ def write_behind(depth: int) -> Iterator[Callable[[Callable[[], None]], None]]:
         yield queue
     for future in waiting:
         future.result()
-
-
-class Feed(Generic[T]):
-    """A list that one thread is still adding to. Iterating over it waits for each item, until it is closed."""
-
-    def __init__(self) -> None:
-        self.items: list[T] = []
-        self._changed, self._closed, self._cancelled = threading.Condition(), False, False
-
-    def add(self, item: T) -> None:
-        with self._changed:
-            self.items.append(item)
-            self._changed.notify_all()
-
-    def close(self, *, cancel: bool = False) -> None:
-        """With `cancel`, readers get a `CancelledError` in place of their next item."""
-        with self._changed:
-            self._closed, self._cancelled = True, cancel
-            self._changed.notify_all()
-
-    def __iter__(self) -> Iterator[T]:
-        index = 0
-        while True:
-            with self._changed:
-                while index == len(self.items) and not self._closed:
-                    self._changed.wait()
-                if self._cancelled:
-                    raise CancelledError
-                if index == len(self.items):
-                    return
-            yield self.items[index]
-            index += 1

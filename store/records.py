@@ -35,11 +35,6 @@ class Record:
     seconds: float
 
     @property
-    def pending(self) -> bool:
-        """Whether it only stands in for a step that has yet to run, as in a plan."""
-        return not self.id
-
-    @property
     def inputs_checked(self) -> bool:
         """Whether the step checked the bytes of the objects that it read, as the first release did not."""
         return CHECKED in self.details

@@ -143,14 +143,5 @@ def as_flow():
 @pytest.fixture
 def without_prefect(request, monkeypatch):
     """Steps are computed as ever, but not as tasks of a flow, which costs a second."""
-    if "as_flow" in request.fixturenames:
-        return
-    from lossbook.flows.backends import flow, server, tasks
-
-    for name in ("lease", "connected"):
-        monkeypatch.setattr(server, name, lambda *_, **__: contextlib.nullcontext())
-    monkeypatch.setattr(flow, "run_as_flow", lambda name, parameters, work: work())
-    monkeypatch.setattr(flow, "post_tables", lambda *_: None)
-    monkeypatch.setattr(tasks.Tasks, "cached", lambda *_: None)
-    monkeypatch.setattr(tasks.Tasks, "once", lambda self, name, work: work())
-    monkeypatch.setattr(tasks.Tasks, "compute", lambda self, cache, calls, label: tasks.Batch(cache, calls).perform())
+    if "as_flow" not in request.fixturenames:
+        monkeypatch.setenv("LOSSBOOK_BACKEND", "direct")

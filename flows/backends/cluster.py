@@ -8,6 +8,8 @@ import contextlib
 import logging
 import os
 import platform
+import queue
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -26,7 +28,7 @@ from lossbook.tasks.models.placement import best_device
 
 MAX_ITEMS_PER_TASK = 16
 TASKS_PER_WORKER = 4  # at least, so that workers of unequal speed finish together
-WAIT_SECONDS = 60
+WAIT_SECONDS = 60  # for a worker
 
 
 class Cluster:
@@ -69,26 +71,47 @@ class Cluster:
         return {file for found in self._connected().client.run(_not_here, files).values() for file in found}
 
     def run(self, tasks: Sequence[tuple[Task[..., Any] | None, Any]], on_done: Callable[[Any], None]) -> None:
-        """A batch that comes without a task goes to Dask alone."""
-        from distributed import as_completed
+        """Work that comes without a task goes to Dask alone."""
+        from distributed import KilledWorker
 
-        runner = self._connected()
-        waiting = {}
-        for task, batch in tasks:
+        runner, waiting, finished = self._connected(), {}, queue.SimpleQueue[Any]()
+        for task, work in tasks:
             if task:
-                future = runner.submit(task, {"batch": batch})
-                waiting[future.wrapped_future] = future, batch
+                future = runner.submit(task, {"work": work})
+                sent = future.wrapped_future
             else:
-                future = runner.client.submit(batch.perform_without_prefect, pure=False)
-                waiting[future] = future, batch
+                future = sent = runner.client.submit(work.perform_with_retries, pure=False)
+            waiting[sent] = future, work
+            sent.add_done_callback(finished.put)
         try:
-            for finished in as_completed(list(waiting), loop=runner.client.loop):
-                future, batch = waiting.pop(finished)
+            while waiting:
+                future, work = waiting.pop(self._next(finished))
                 future.result()
-                on_done(batch)
-                progress.advance(sum(call.amount for call in batch.calls))
+                on_done(work)
+                progress.advance(sum(call.amount for call in work.calls))
+        except KilledWorker:
+            raise LossbookError(
+                f"Each Dask worker that took the step {work.calls[0].step.name} died, as when memory runs out. "
+                "Use fewer workers or a smaller --batch-tokens, or run without Dask to see the cause."
+            ) from None
         finally:
-            runner.client.cancel(list(waiting))
+            with contextlib.suppress(OSError):  # the scheduler may be gone too
+                runner.client.cancel(list(waiting))
+
+    def _next(self, finished: "queue.SimpleQueue[Any]") -> Any:
+        """Dask would wait for ever for a worker to come back."""
+        last_seen = time.monotonic()
+        while time.monotonic() - last_seen < WAIT_SECONDS:
+            with contextlib.suppress(queue.Empty):
+                return finished.get(timeout=1)
+            if self._runner.client.nthreads():
+                last_seen = time.monotonic()
+        remedy = "Their logs say why; start them again." if self._address else "Run without --workers to see why."
+        self._failure = LossbookError(
+            f"Every Dask worker has died or left, and none came back within {WAIT_SECONDS} s. {remedy} "
+            "Finished shards are kept."
+        )
+        raise self._failure
 
     def _connected(self) -> Any:
         if self._failure:
@@ -112,8 +135,9 @@ class Cluster:
             logger = logging.getLogger("distributed")
             self._stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.CRITICAL)  # what fails comes back as an error
-        address = self._address or self._stack.enter_context(_local_cluster(self._workers or 1)).scheduler_address
-        runner: Any = self._stack.enter_context(DaskTaskRunner(address=address))
+        local = None if self._address else self._stack.enter_context(_local_cluster(self._workers or 1))
+        address, login = (local.scheduler_address, {"security": local.security}) if local else (self._address, {})
+        runner: Any = self._stack.enter_context(DaskTaskRunner(address=address, client_kwargs=login))
         try:
             runner.client.wait_for_workers(self._workers or 1, timeout=WAIT_SECONDS)
             found = runner.client.run(_describe_worker)
@@ -173,15 +197,19 @@ def _visible_gpus() -> list[str]:
 def _local_cluster(workers: int) -> Any:
     import dask
     from dask.system import CPU_COUNT
-    from distributed import Nanny, Scheduler, SpecCluster
+    from distributed import Nanny, Scheduler, Security, SpecCluster
 
     # Dask's defaults bind every interface, and probe an outside address to find its own.
-    loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "dashboard": False}
+    loopback: dict[str, Any] = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "dashboard": False}
+    # Whoever can connect can run code as this user. Only this process and its children have the certificate.
+    security = Security.temporary()
+    loopback |= {"protocol": "tls", "security": security}
+    no_pages: dict[str, Any] = {f"distributed.{role}.http.routes": [] for role in ("scheduler", "worker")}
     own = {"nthreads": 1, "memory_limit": 0, "silence_logs": logging.CRITICAL}
     specs = {
         index: {"cls": Nanny, "options": loopback | own | {"env": environment}}
         for index, environment in enumerate(worker_environments(workers, _visible_gpus(), CPU_COUNT))
     }
-    with dask.config.set({"distributed.nanny.pre-spawn-environ": {}}):
+    with dask.config.set({"distributed.nanny.pre-spawn-environ": {}, **no_pages}):
         scheduler = {"cls": Scheduler, "options": loopback | {"port": 0}}
-        return SpecCluster(workers=specs, scheduler=scheduler, silence_logs=logging.CRITICAL)
+        return SpecCluster(workers=specs, scheduler=scheduler, security=security, silence_logs=logging.CRITICAL)

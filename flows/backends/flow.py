@@ -4,28 +4,27 @@ The work is done in the caller's thread, within the flow's context. Prefect's en
 retries for minutes if that is gone, runs in another thread. So the caller decides how long to wait for it.
 """
 
-import asyncio
 import contextlib
 import contextvars
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, Self
 
 from prefect import Flow, State
-from prefect._internal.concurrency.services import _active_services
 from prefect.artifacts import create_table_artifact
 from prefect.context import FlowRunContext
 from prefect.events.worker import EventsWorker
 from prefect.exceptions import PrefectHTTPStatusError
 from prefect.logging.handlers import APILogWorker
-from prefect.runtime import deployment
 from prefect.states import Crashed, Failed
 
 from lossbook.flows.backends import server
+from lossbook.flows.outcome import Outcome
+from lossbook.store.errors import LossbookError
 
 PATIENCE_SECONDS = 15  # for the server to record a flow's start, and again its end
 MAX_LINES = 3  # of a state's message, which Prefect stores several times over
@@ -38,28 +37,13 @@ TABLE_COLUMNS = {
 }
 
 
-class _Outcome(Protocol):
-    @property
-    def run_id(self) -> str: ...
-    @property
-    def results(self) -> Sequence[Any]: ...
-    @property
-    def notes(self) -> list[str]: ...
-    @property
-    def problems(self) -> list[str]: ...
-
-
-T = TypeVar("T", bound=_Outcome)
-
-
 @dataclass(frozen=True)
 class _Handover:
     """What passes between the caller's thread and the engine's."""
 
     context: Future[contextvars.Context] = field(default_factory=Future)  # of the flow, once it is running
-    outcome: Future[_Outcome] = field(default_factory=Future)
+    outcome: Future[Outcome] = field(default_factory=Future)
     recorded: Future[None] = field(default_factory=Future)
-    senders: list[asyncio.Task[None]] = field(default_factory=list)
 
 
 class _PlainFlow(Flow[..., State[Any] | None]):
@@ -71,38 +55,53 @@ class _PlainFlow(Flow[..., State[Any] | None]):
 # It comes by a context variable: a Dask worker is sent the flow, and with it all that it closes over.
 _handover: contextvars.ContextVar[_Handover] = contextvars.ContextVar("handover")
 _quieting = threading.Lock()
-_consoles: list[tuple[bool, bool]] = []  # for each flow that is running, the settings that the first one found
+_consoles: list[bool] = []  # for each flow that is running, the setting that the first one found
 
 
-def run_as_flow(name: str, parameters: dict[str, Any], work: Callable[[], T]) -> T:
-    """Do the work in a new flow, which is a subflow if the caller is in one of their own. Its problems fail it.
+class OwnFlow:
+    """A new flow, which is a subflow if the caller is in one of their own. The outcome's problems fail it."""
 
-    If the server is lost at any point, the work is done all the same, and its outcome gets a note.
-    """
-    if not server.is_ready():
-        outcome = work()
-        outcome.notes.append(f"The local Prefect server did not answer. {UNHARMED} {server.remedy()}")
-        return outcome
-    handover, is_subflow = _Handover(), FlowRunContext.get() is not None
-    with _quiet_console():
-        arguments = (_engine, handover, name, parameters)
-        threading.Thread(target=contextvars.copy_context().run, args=arguments, daemon=True).start()
-        try:
-            _wait_for(handover.context, handover.recorded)
-            if handover.recorded.done() and _is_refusal(handover.recorded.exception()):
-                handover.recorded.result()
-            outcome = handover.context.result().run(work) if handover.context.done() else work()
-            handover.outcome.set_result(outcome)
-        except BaseException as error:
-            handover.outcome.set_exception(error)
-            raise
-        finally:
-            recorded = _wait_for(handover.recorded) and not handover.recorded.exception()
-            if not (recorded or is_subflow):
-                _stop_sending(handover.senders)
-    if not recorded:
-        outcome.notes.append(f"The Prefect server stopped answering. {UNHARMED}")
-    return outcome
+    outcome: Outcome  # set by the end of the block, unless that raises
+
+    def __init__(self, name: str, parameters: dict[str, Any]) -> None:
+        self._name, self._parameters = name, parameters
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[Self]:
+        """If the server is lost at any point, the block goes on all the same, and the outcome gets a note."""
+        if not server.is_ready():
+            yield self
+            self.outcome.notes.append(f"The local Prefect server did not answer. {UNHARMED} {server.remedy()}")
+            return
+        handover = _Handover()
+        with _quiet_console():
+            arguments = (_engine, handover, self._name, self._parameters)
+            threading.Thread(target=contextvars.copy_context().run, args=arguments, daemon=True).start()
+            try:
+                _wait_for(handover.context, handover.recorded)
+                if handover.recorded.done():
+                    _raise_refusal(handover.recorded.exception())
+                with _within(handover.context.result() if handover.context.done() else contextvars.Context()):
+                    yield self
+                handover.outcome.set_result(self.outcome)
+            except BaseException as error:
+                handover.outcome.set_exception(error)
+                raise
+            finally:
+                is_recorded = _wait_for(handover.recorded) and not handover.recorded.exception()
+        if not is_recorded:
+            self.outcome.notes.append(f"The Prefect server stopped answering. {UNHARMED}")
+
+
+@contextlib.contextmanager
+def _within(context: contextvars.Context) -> Iterator[None]:
+    """`Context.run` for a block."""
+    tokens = [(one, one.set(value)) for one, value in context.items() if one.get(None) is not value]
+    try:
+        yield
+    finally:
+        for variable, token in tokens:
+            variable.reset(token)
 
 
 def _engine(handover: _Handover, name: str, parameters: dict[str, Any]) -> None:
@@ -110,7 +109,6 @@ def _engine(handover: _Handover, name: str, parameters: dict[str, Any]) -> None:
     try:
         _PlainFlow(_body, name=name, persist_result=False, validate_parameters=False)(parameters, return_state=True)
         # Logs and task runs are sent in the background, and the command may end the process at once.
-        handover.senders.extend(_senders())
         for worker in (APILogWorker, EventsWorker):
             worker.drain_all()
     except BaseException as error:
@@ -142,32 +140,14 @@ def _wait_for(*futures: Future[Any]) -> bool:
     return True
 
 
-def _is_refusal(error: BaseException | None) -> bool:
+def _raise_refusal(error: BaseException | None) -> None:
     """A wrong login, say, which the user must hear of before any work is done."""
-    return isinstance(error, PrefectHTTPStatusError) and error.response.is_client_error
-
-
-def _senders() -> list[asyncio.Task[None]]:
-    return [
-        task for one in list(_active_services) if isinstance(one, APILogWorker | EventsWorker) if (task := one._task)
-    ]
-
-
-def _stop_sending(draining: list[asyncio.Task[None]]) -> None:
-    """At exit Python would wait while each unsent event is retried. Prefect has no public way to drop them."""
-    tasks, deadline = [*draining, *_senders()], time.monotonic() + 1
-    while (tasks := [task for task in tasks if not task.done()]) and time.monotonic() < deadline:
-        for task in tasks:  # again and again: the first only makes it say goodbye, to a server that may hang
-            task.get_loop().call_soon_threadsafe(task.cancel)
-        time.sleep(0.05)
-
-
-def identity() -> tuple[str | None, str | None]:
-    """The id of the flow run in hand, and the schedule that started it."""
-    context = FlowRunContext.get()
-    if not (context and context.flow_run):
-        return None, None
-    return str(context.flow_run.id), str(deployment.name).rsplit("@", 1)[0] if context.flow_run.deployment_id else None
+    if isinstance(error, PrefectHTTPStatusError) and error.response.is_client_error:
+        if error.response.status_code in (401, 403):
+            raise LossbookError(
+                "Your Prefect server refused the login. Check PREFECT_API_KEY or PREFECT_API_AUTH_STRING."
+            )
+        raise LossbookError(f"Your Prefect server refused the run: {error}")
 
 
 def abridged(lines: Sequence[str]) -> str:
@@ -175,7 +155,7 @@ def abridged(lines: Sequence[str]) -> str:
     return "\n".join([*lines[:MAX_LINES], *[f"And {more:,} more."] * (more > 0)])
 
 
-def post_tables(outcome: _Outcome) -> None:
+def post_tables(outcome: Outcome) -> None:
     for kind, columns in TABLE_COLUMNS.items():
         if table := [{name: one.row[name] for name in columns} for one in outcome.results if one.entry.kind == kind]:
             with contextlib.suppress(Exception):  # a copy of what the catalog has
@@ -186,11 +166,10 @@ def post_tables(outcome: _Outcome) -> None:
 def _quiet_console() -> Iterator[None]:
     """Keep Prefect's lines and tracebacks for its own log. Within a user's flow, their settings stand."""
     logger, nowhere = logging.getLogger("prefect"), logging.NullHandler()
-    senders = logging.getLogger("prefect._internal.concurrency")  # it has a console of its own
     with _quieting:  # flows in several threads overlap, and the last to end restores
-        _consoles.append(_consoles[0] if _consoles else (logger.propagate, senders.disabled))
+        _consoles.append(_consoles[0] if _consoles else logger.propagate)
         if FlowRunContext.get() is None:
-            logger.propagate, senders.disabled = False, True
+            logger.propagate = False
     logger.addHandler(nowhere)
     try:
         yield
@@ -199,4 +178,4 @@ def _quiet_console() -> Iterator[None]:
         with _quieting:
             before = _consoles.pop()
             if not _consoles:
-                logger.propagate, senders.disabled = before
+                logger.propagate = before

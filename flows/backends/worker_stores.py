@@ -29,7 +29,7 @@ from lossbook.tasks.sources import hub
 
 ON_HUB = re.compile(r".*/models--([^/]+)/snapshots/([0-9a-f]{40})/(.+)")
 WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin", ".pt", ".pth")
-NO_LEAVE = "Give --upload-weights to send them through the remote, or put them on every worker."
+NO_WEIGHTS = "Give --upload-weights to send them through the remote, or put them on every worker."
 
 
 def own_store(client: Path, run_id: str) -> Path | None:
@@ -50,7 +50,7 @@ def can_travel(call: Call) -> bool:
 
 
 @dataclass(frozen=True)
-class Errand:
+class RemoteTask:
     """What a worker needs beside a task's cache and calls."""
 
     url: RemoteUrl
@@ -59,7 +59,7 @@ class Errand:
     @classmethod
     def prepared(
         cls, cache: Cache, calls: list[Call], lacking: Callable[[list[HashedFile]], set[HashedFile]]
-    ) -> "Errand":
+    ) -> "RemoteTask":
         """On the client: upload the inputs. `lacking` says which of some files are not on every worker."""
         link = cache.remote
         assert link
@@ -75,7 +75,7 @@ class Errand:
         paths = {one: file.path for file, one in sent.items() if one in wanted}
         if not link.weights:
             if weights := [path for path in paths.values() if path.suffix.lower() in WEIGHT_SUFFIXES]:
-                raise InputError(f"A Dask worker lacks the weights {weights[0]}. {NO_LEAVE}")
+                raise InputError(f"A Dask worker lacks the weights {weights[0]}. {NO_WEIGHTS}")
             if any(one.kind in WEIGHT_KINDS for one in wanted):
                 raise InputError("The workers need weights that were made here. Give --upload-weights.")
         stored = list(wanted - paths.keys())

@@ -1,13 +1,18 @@
-"""The checkpoints of a model's experiment: those that were given, those in its folder, and those scored before."""
+"""The checkpoints of a model's experiment: those that were given, those in its folder, and those scored here before.
+
+What was pulled or merged from another store does not count: a colleague's `run/checkpoint-10` is of their own run.
+"""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from lossbook.catalog.experiments import checkpoint_of
-from lossbook.catalog.lookups import checkpoint_results
+from lossbook.catalog.lookups import checkpoint_results, losses_ever
 from lossbook.flows.inputs import Inputs
 from lossbook.store.errors import InputError, LossbookError
 from lossbook.tasks.models.locate import ModelFiles
@@ -31,7 +36,7 @@ class Experiments:
     def __init__(self, inputs: Inputs, models: Sequence[ModelFiles]) -> None:
         self._inputs, self.results = inputs, checkpoint_results(inputs.store)
         self._scores = [row for row in self.results if row["kind"] == "score"]
-        homes = ((row, _home(row, inputs.store.root.parent)) for row in self._scores if not row["merged_from"])
+        homes = ((row, _home(row, inputs.store.root.parent)) for row in self._scores)
         self._names = {home: row["experiment"] for row, home in homes if home}  # as the catalog has them
         self._given = [(model, *self.place_of(model)) for model in models]
         self._found: dict[tuple[str, bool], list[Known]] = {}
@@ -83,6 +88,26 @@ class Experiments:
                     inputs.notes.append(f"{known.name} has other weights than when it was last scored. They are used.")
                     return model
         return None
+
+    def unbeaten(self, lost: list[Known], peers: set[str], setting: str, dataset: str, loss: float) -> Known | None:
+        """Of the checkpoints whose weights are gone, one that may be better than those whose best has this `loss`.
+
+        One that has no score on these tokens is judged on those that it last had, against the `peers` scored there.
+        """
+        scores = losses_ever(self._inputs.store, sorted(peers)) if lost else []
+        found = []
+        for one in lost:
+            own = [row for row in scores if row["model_digest"] == one.digest]
+            if same := [row["nll_sum"] for row in own if row["setting"] == setting]:
+                found += [(same[-1], one)] if same[-1] < loss else []
+                continue
+            last = {row["dataset"]: row for row in own}
+            for row in [last[dataset]] if dataset in last else last.values():
+                if not any(
+                    other["setting"] == row["setting"] and other["nll_sum"] < row["nll_sum"] for other in scores
+                ):
+                    found.append((math.inf, one))
+        return min(found, key=itemgetter(0))[1] if found else None
 
     def _in_folder(self, experiment: str, is_gguf: bool) -> Iterator[Known]:
         homes = [Path(home) for home, name in self._names.items() if name == experiment and home.startswith("/")]

@@ -7,8 +7,8 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
-from lossbook.flows.pipelines.eval import eval_request
-from lossbook.flows.request import Request
+from lossbook.flows.outcome import Outcome
+from lossbook.flows.pipelines.eval import eval_pipeline
 from lossbook.store.exports import replacing
 from lossbook.store.home import user_folder
 from lossbook.tasks.sources.locate import locate_source
@@ -24,7 +24,7 @@ WHERE dataset = '{DATASET}'
 GROUP BY ALL ORDER BY kind, bits_per_byte"""
 
 
-def demo_request(**given: Any) -> Request:
+def demo(**given: Any) -> Outcome:
     modules = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     kinds = {
         "reference": [(name, text) for name, text in sorted(topics.items())],
@@ -40,4 +40,4 @@ def demo_request(**given: Any) -> Request:
         temporary.write_text(corpus)
     source = replace(locate_source(path.name, base=path.parent), name=DATASET)
     # The two tokenizers differ. `rolling` scores every byte, so bits per byte can be set side by side.
-    return replace(eval_request(MODELS, [source], protocol="rolling", length=1024, **given), command="demo")
+    return replace(eval_pipeline, command="demo")(MODELS, [source], protocol="rolling", length=1024, **given)

@@ -1,36 +1,39 @@
 """`eval`: each model's score on a source."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
+from lossbook.flows.execute import pipeline
 from lossbook.flows.inputs import Inputs
-from lossbook.flows.options.groups import EvalOptions, Spec, checked, listed
-from lossbook.flows.pipelines.gates import check_limits, gated
+from lossbook.flows.options.groups import EvalOptions, Spec, listed
+from lossbook.flows.outcome import Outcome
+from lossbook.flows.pipelines.gates import check_limits
 from lossbook.flows.pipelines.scores import Evaluation, at_step, data_for, named_models
-from lossbook.flows.request import Outcome, Request
-from lossbook.flows.runner import Job
+from lossbook.flows.run import Run
+from lossbook.flows.run_file import Deliver
 from lossbook.store.errors import InputError
 from lossbook.store.exports import check_target
 from lossbook.tasks.models.locate import ModelFiles
 from lossbook.tasks.sources.locate import Source
 
 
-def eval_request(models: Sequence[Spec | ModelFiles], data: Sequence[Spec | Source], **given: Any) -> Request:
-    options = checked(given, EvalOptions)
-    output = ScoreFile(options)
+@pipeline("eval", EvalOptions)
+def eval_pipeline(
+    run: Run, options: EvalOptions, models: Sequence[Spec | ModelFiles], data: Sequence[Spec | Source]
+) -> Deliver:
+    inputs, output = run.inputs, ScoreFile(options)
     check_limits(options)
-
-    def jobs(inputs: Inputs) -> Iterator[Job]:
-        sources = output.checked_sources(inputs, data)
-        for model in at_step(named_models(inputs, models, listed(options.get("name"))), options):
-            for source in sources:
-                evaluation = Evaluation.of(model, data_for(inputs, model, source, options), options)
-                yield gated(evaluation.job(hand_out="out" in options), evaluation.data, options)
-
-    arguments = {"models": models, "data": data}
-    return Request(command="eval", options=options, arguments=arguments, jobs=jobs, deliver=output.write)
+    sources = output.checked_sources(inputs, data)
+    evaluations = [
+        Evaluation.of(model, data_for(inputs, model, source, options), options)
+        for model in at_step(named_models(inputs, models, listed(options.get("name"))), options)
+        for source in sources
+    ]
+    for evaluation in evaluations:
+        run.job(evaluation.label, partial(evaluation.report, run, options, hand_out="out" in options))
+    return output.write
 
 
 class ScoreFile:

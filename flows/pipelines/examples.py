@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Sequence
 
-from lossbook.flows.runner import Runner
+from lossbook.flows.run import Run
 from lossbook.store.artifacts import Stored
 from lossbook.store.errors import InputError
 from lossbook.store.records import Record
@@ -13,10 +13,10 @@ from lossbook.tasks.sources.counts import counted
 from lossbook.tasks.steps.tokens import BadExampleError
 
 
-def example_tokens(runner: Runner, name: str, call: Call, earlier: int = 0) -> list[Record]:
+def example_tokens(run: Run, name: str, call: Call, earlier: int = 0) -> list[Record]:
     """`call` tokenizes chunks of the source `name`, which come after `earlier` examples."""
     try:
-        return runner.each(call)
+        return run.steps(call)
     except BadExampleError as error:
         message, digest, index = error.args
         before = itertools.takewhile(lambda chunk: chunk.digest != digest, call.arguments["chunks"])
@@ -27,8 +27,6 @@ def example_tokens(runner: Runner, name: str, call: Call, earlier: int = 0) -> l
 
 def template_notes(name: str, chunks: Sequence[Stored], records: Sequence[Record]) -> list[str]:
     """`records` are those of the tokenized `chunks`."""
-    if any(record.pending for record in records):
-        return []
     omissions = sum((Counter(record.facts["omissions"]) for record in records), Counter[str]())
     notes = [f"{name}: in {_conversations(count)} the chat template {what}." for what, count in omissions.items()]
     for at, record in enumerate(records):

@@ -2,21 +2,21 @@
 
 import itertools
 import tempfile
-import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lossbook.catalog.conditions import check_condition, mentions, rows_where
 from lossbook.catalog.lookups import current_of_kind
+from lossbook.flows.execute import pipeline
 from lossbook.flows.inputs import Inputs
-from lossbook.flows.options.groups import FilterOptions, SelectOptions, Spec, TraceOptions, checked, pick
+from lossbook.flows.options.groups import FilterOptions, SelectOptions, Spec, TraceOptions, pick
+from lossbook.flows.outcome import Outcome
 from lossbook.flows.pipelines.scores import Evaluation, data_for
 from lossbook.flows.pipelines.windows import EvalData
-from lossbook.flows.request import Outcome, Request
-from lossbook.flows.runner import Job, Runner
+from lossbook.flows.run import Run
 from lossbook.store.errors import InputError
 from lossbook.store.exports import check_target
 from lossbook.store.keys import digest_of
@@ -33,18 +33,19 @@ SUFFIXES = (".jsonl", ".json", ".parquet", ".csv", ".tsv")
 REPORTED = "file score_id reference_score_id documents kept unscored lowest highest highest_ratio"
 
 
-def filter_request(
-    model: Spec | ModelFiles, data: Spec | Source, out: Spec, reference: Spec | ModelFiles | None = None, **given: Any
-) -> Request:
-    options = checked(given, FilterOptions)
+@pipeline("filter", FilterOptions)
+def filter_pipeline(
+    run: Run,
+    options: FilterOptions,
+    model: Spec | ModelFiles,
+    data: Spec | Source,
+    out: Spec,
+    reference: Spec | ModelFiles | None = None,
+) -> None:
     check_rule(options, has_reference=reference is not None)
-
-    def jobs(inputs: Inputs) -> Iterator[Job]:
-        models = [inputs.model(one) for one in (model, reference) if one is not None]
-        yield filter_job(inputs, models, inputs.source(data), out, options)
-
-    arguments = {"model": model, "reference": reference, "data": data, "out": out}
-    return Request(command="filter", options=options, arguments=arguments, jobs=jobs)
+    models = [run.inputs.model(one) for one in (model, reference) if one is not None]
+    filtering = Filtering.of(run.inputs, models, run.inputs.source(data), out, options)
+    run.job(filtering.label, partial(filtering.report, run))
 
 
 def selections_of(outcome: Outcome) -> list[dict[str, Any]]:
@@ -72,45 +73,11 @@ def check_rule(options: SelectOptions, *, has_reference: bool) -> None:
             raise InputError(f"No {name} lies from {low} to {high}. Give 0 <= --min-{name} <= --max-{name} <= {top}.")
 
 
-def filter_job(inputs: Inputs, models: list[ModelFiles], source: Source, out: Spec, options: FilterOptions) -> Job:
-    """`models` are the model, and its reference if it has one."""
-    target = inputs.output(out)
-    check_target(target, SUFFIXES, inputs=source.files)
-    scoring = pick({"protocol": "documents", **options}, TraceOptions)
-    data = data_for(inputs, models[0], source, scoring)
-    if data.ids:
-        raise InputError(f"{source.name} holds tokens, and filtering writes rows of text. Give the text itself.")
-    if data.protocol.reads == "stream":
-        raise InputError("Filtering needs text scored by document. Use --protocol documents, rolling or responses.")
-    if "where" in options:  # a wrong column or expression is refused before any model loads
-        asked = [source.digest, data.reading, data.protocol.reads, options.get("limit"), options["where"], len(models)]
-        remembered(["is a condition", *asked], lambda: len(_rows_where(data, str(options["where"]), len(models))))
-    scoring["length"] = min(data_for(inputs, one, source, scoring).options["length"] or 0 for one in models)
-    evaluations = [Evaluation.of(one, data_for(inputs, one, source, scoring), scoring) for one in models]
-    selection = _Selection(inputs, evaluations, target, dict(pick(options, SelectOptions)), options.get("force", False))
-    dry_run = options.get("dry_run", False)
-
-    def work(runner: Runner) -> list[Entry]:
-        if len(evaluations) > 1:
-            _require_same_text(runner, evaluations)
-        entries = [entry for one in evaluations for entry in one.job().work(runner)]
-        scores = [entry for entry in entries if entry.kind == "score"]
-        if not all(entry.record_id for entry in scores) or (dry_run and not selection.earlier(scores)):
-            runner.notes += [f"Would write {target}."] if dry_run else []
-            return entries
-        records = {record.id: record for record in list(runner.records.values())}
-        entry = selection.entry(runner, scores, [records[str(one.record_id)] for one in scores])
-        runner.notes += entry.body["warnings"]
-        return [*entries, entry]
-
-    return replace(evaluations[0].job(), work=work)
-
-
-def _require_same_text(runner: Runner, evaluations: list[Evaluation]) -> None:
+def _require_same_text(run: Run, evaluations: list[Evaluation]) -> None:
     """Only `rolling` scores all of a document. The others leave out a first token and an end, which tokenizers move."""
-    windows = [one.data.windows(runner) for one in evaluations]
+    windows = [one.data.windows(run) for one in evaluations]
     protocol = evaluations[0].data.options["protocol"]
-    if protocol != "rolling" and not windows[-1].record.pending and windows[0].setting != windows[1].setting:
+    if protocol != "rolling" and windows[0].setting != windows[1].setting:
         remedy = (
             "Give --protocol rolling" if protocol == "documents" else "If they share a vocabulary, give --tokenizer"
         )
@@ -120,32 +87,64 @@ def _require_same_text(runner: Runner, evaluations: list[Evaluation]) -> None:
         )
 
 
-@dataclass
-class _Selection:
+@dataclass(frozen=True)
+class Filtering:
     """Not a step, which would keep a copy of the corpus. Its entry is its lineage, and says if it is up to date."""
 
     inputs: Inputs
     evaluations: list[Evaluation]
     target: Path
     rule: dict[str, Any]
-    force: bool
 
-    def __post_init__(self) -> None:
-        self._writing = threading.Lock()  # the plan, the look-ahead and the flow all run a job
-        self._made: dict[str, Entry] = {}
+    @classmethod
+    def of(
+        cls, inputs: Inputs, models: list[ModelFiles], source: Source, out: Spec, options: FilterOptions
+    ) -> "Filtering":
+        """`models` are the model, and its reference if it has one."""
+        target = inputs.output(out)
+        check_target(target, SUFFIXES, inputs=source.files)
+        scoring = pick({"protocol": "documents", **options}, TraceOptions)
+        data = data_for(inputs, models[0], source, scoring)
+        if data.ids:
+            raise InputError(f"{source.name} holds tokens, and filtering writes rows of text. Give the text itself.")
+        if data.protocol.reads == "stream":
+            raise InputError("Filtering needs text scored by document. Use --protocol documents, rolling or responses.")
+        if "where" in options:  # a wrong column or expression is refused before any model loads
+            asked = [
+                source.digest,
+                data.reading,
+                data.protocol.reads,
+                options.get("limit"),
+                options["where"],
+                len(models),
+            ]
+            remembered(["is a condition", *asked], lambda: len(_rows_where(data, str(options["where"]), len(models))))
+        scoring["length"] = min(data_for(inputs, one, source, scoring).options["length"] or 0 for one in models)
+        evaluations = [Evaluation.of(one, data_for(inputs, one, source, scoring), scoring) for one in models]
+        return cls(inputs, evaluations, target, dict(pick(options, SelectOptions)))
 
-    @cached_property
+    @property
+    def label(self) -> str:
+        return f"filter {self.inputs.name_of(self.target)}"
+
+    def report(self, run: Run) -> None:
+        if len(self.evaluations) > 1:
+            _require_same_text(run, self.evaluations)
+        scored = [one.report(run, {}) for one in self.evaluations]
+        scores = [one.entry for one in scored]
+        entry = None if run.cache.force else self._earlier(scores)
+        if not entry and run.may_write(self.target):
+            entry = self._write(run, scores, [one.record for one in scored])
+        if entry:
+            run.note(*entry.body["warnings"])
+            run.add(entry)
+
+    @property
     def _slot(self) -> str:
         return digest_of(["selection", self.inputs.origin_of(self.target)])
 
-    def entry(self, runner: Runner, scores: list[Entry], records: list[Record]) -> Entry:
-        with self._writing:
-            if (key := self._key(scores)) not in self._made:
-                self._made[key] = self.earlier(scores) or self._write(runner, scores, records)
-            return self._made[key]
-
-    def earlier(self, scores: list[Entry]) -> Entry | None:
-        body = {} if self.force else current_of_kind(self.inputs.store, "selection").get(self._slot, {})
+    def _earlier(self, scores: list[Entry]) -> Entry | None:
+        body = current_of_kind(self.inputs.store, "selection").get(self._slot, {})
         if body.get("key") == self._key(scores) and self.target.is_file() and body["digest"] == self._digest():
             return Entry(kind="selection", slot=self._slot, digest=body["digest"], cached=True, body=body)
         return None
@@ -160,11 +159,11 @@ class _Selection:
         """As a source, so that the lineage of whatever is made from the file goes on through it."""
         return locate_source(str(self.target), base=self.inputs.base).digest
 
-    def _write(self, runner: Runner, scores: list[Entry], records: list[Record]) -> Entry:
-        runner.need(*(record.output for record in records))
+    def _write(self, run: Run, scores: list[Entry], records: list[Record]) -> Entry:
+        run.need(*(record.output for record in records))
         data, warnings = self.evaluations[0].data, list[str]()
         watch = Watch(data.source.hashed)  # the rows are read again, and must be those that were scored
-        counts = _write_chosen(runner, data, records, self.rule, self.target, warnings.append, watch)
+        counts = _write_chosen(run, data, records, self.rule, self.target, warnings.append, watch)
         if counts["unscored"]:
             warnings.append(counted(counts["unscored"], "{row|rows} with nothing to score {was|were} left out."))
         if data.options.get("limit") == counts["documents"]:
@@ -185,7 +184,7 @@ class _Selection:
 
 
 def _write_chosen(
-    runner: Runner,
+    run: Run,
     data: EvalData,
     records: list[Record],
     rule: dict[str, Any],
@@ -198,7 +197,7 @@ def _write_chosen(
     from lossbook.tasks.scoring.selection import document_figures, ranking, select
     from lossbook.tasks.sources.row_writer import write_rows
 
-    figures = document_figures(runner.cache.store, *(record.output for record in records))
+    figures = document_figures(run.cache.store, *(record.output for record in records))
     count, meets = len(figures["document"]), None
     if "where" in rule:
         meets = np.isin(figures["document"], _rows_where(data, rule["where"], len(records), figures))

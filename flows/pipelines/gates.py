@@ -3,14 +3,13 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from lossbook.catalog.breakdowns import breakdown
 from lossbook.catalog.results import Result
 from lossbook.flows.pipelines.windows import EvalData
-from lossbook.flows.runner import Job
+from lossbook.flows.run import Gate
 from lossbook.store.errors import InputError, suggestion
 from lossbook.store.folder import Store
 from lossbook.store.memo import remembered
@@ -46,9 +45,9 @@ def check_column(data: EvalData, limits: Mapping[str, Any]) -> None:
     remembered(["has column", *asked], partial(_require_column, data, column))
 
 
-def gated(job: Job, data: EvalData, limits: Mapping[str, Any]) -> Job:
-    check_column(data, limits)
-    return replace(job, breaches=partial(_judged, limits))
+def gate_of(limits: Mapping[str, Any]) -> Gate:
+    """It also adds the breakdown that was asked for to the result's row."""
+    return partial(_judged, limits)
 
 
 def _judged(limits: Mapping[str, Any], store: Store, result: Result) -> list[str]:

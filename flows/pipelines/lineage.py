@@ -13,7 +13,7 @@ from lossbook.store.hashing import file_digest
 
 def lineage_for(reference: str, folder: Spec | None) -> Lineage:
     """A path is looked up by its bytes, so it is found whatever it was called when it was used."""
-    inputs = Inputs(Store.find(folder).require(), Path.cwd(), allow_pickle=True)
+    inputs = Inputs(Store.find(folder).require(), Path.cwd(), {"allow_pickle": True})
     path, digests = inputs.path(reference), []
     if path.is_file():
         digests.append(file_digest(path))

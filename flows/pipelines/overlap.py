@@ -6,7 +6,7 @@ from typing import Any
 from lossbook.flows.inputs import name_entry
 from lossbook.flows.pipelines.token_files import token_file_head
 from lossbook.flows.pipelines.tokens import Tokenized, Vocabulary, document_tokens, source_stream
-from lossbook.flows.runner import Runner, possible
+from lossbook.flows.run import Run
 from lossbook.store.artifacts import Stored
 from lossbook.store.errors import InputError
 from lossbook.store.folder import DamagedError, GoneError
@@ -24,7 +24,7 @@ TOKENS_IN_EXAMPLE = 200  # about
 
 
 def overlap_entries(
-    runner: Runner,
+    run: Run,
     calibration: Stored,
     name: str,
     source: Source,
@@ -37,7 +37,7 @@ def overlap_entries(
     """The check as a by-product of other work: it reads only the head of a huge source, and its faults are notes."""
     try:
         return checked_overlap(
-            runner,
+            run,
             calibration,
             name,
             source,
@@ -49,16 +49,16 @@ def overlap_entries(
         )
     except GoneError as error:
         if calibration.file not in error.files or isinstance(error, DamagedError):
-            raise  # the runner rebuilds these, or sets them aside
+            raise  # the run rebuilds these, or sets them aside
         cause = "The set is no longer in the store. Build it again with `lossbook calib`."
     except InputError as error:
         cause = str(error)
-    runner.note(f"The calibration set {name} was not checked for overlap with {source.name}. {cause}")
+    run.warn(f"The calibration set {name} was not checked for overlap with {source.name}. {cause}")
     return []
 
 
 def checked_overlap(
-    runner: Runner,
+    run: Run,
     calibration: Stored,
     name: str,
     source: Source,
@@ -71,22 +71,20 @@ def checked_overlap(
 ) -> list[Entry]:
     """Check the source, or at least its first `needed` tokens."""
     if ids := token_file(source, reading.field):
-        tokens = token_file_head(runner, ids, vocabulary, reading, needed, token_dtype=token_dtype)
+        tokens = token_file_head(run, ids, vocabulary, reading, needed, token_dtype=token_dtype)
     else:
-        tokens = _tokens(runner, source, tokenizer, reading, vocabulary, needed)
+        tokens = _tokens(run, source, tokenizer, reading, vocabulary, needed)
     # Rows of ids may be conversations too.
     chat = tokenizer if "response" in (tokens.columns or ()) or (ids and not ids.is_flat) else None
-    record = runner(
+    record = run.step(
         count_overlap(calibration=calibration, tokens=tokens.chunks, vocabulary=vocabulary.digest, chat=chat)
     )
-    if record.pending:
-        return []
     if not record.facts["comparable"]:
         raise InputError(f"It was tokenized with another vocabulary than that of {tokenizer.name}.")
     if not tokens.complete:
-        runner.note(f"Only the first {tokens.count:,} tokens of {source.name} were checked for overlap with {name}.")
+        run.warn(f"Only the first {tokens.count:,} tokens of {source.name} were checked for overlap with {name}.")
     if high := _high_shares(record.facts, source.name):
-        runner.note(
+        run.warn(
             f"The calibration set {name} overlaps {source.name}: the share of 13-grams in common is {', '.join(high)}. "
             "A model calibrated on it will score too well there, so evaluate on other text."
         )
@@ -95,7 +93,7 @@ def checked_overlap(
         slot=digest_of(["overlap", calibration.digest, source.name]),
         digest=record.output.digest,
         record_id=record.id,
-        cached=runner.is_hit(record),
+        cached=run.is_hit(record),
         body={
             "calibration": name,
             "calibration_digest": calibration.digest,
@@ -108,17 +106,14 @@ def checked_overlap(
 
 
 def _tokens(
-    runner: Runner, source: Source, tokenizer: TokenizerFiles, reading: Reading, vocab: Vocabulary, needed: int | None
+    run: Run, source: Source, tokenizer: TokenizerFiles, reading: Reading, vocab: Vocabulary, needed: int | None
 ) -> Tokenized:
     """As scoring would tokenize the source, so that the two share the work."""
-    for holds_examples in possible(runner(first_row(source=source, reading=reading)), "exchanges"):
-        if holds_examples:
-            limit = needed and needed // TOKENS_IN_EXAMPLE
-            found = document_tokens(runner, source, tokenizer, reading, examples=True, limit=limit)
-            tokens = replace(found, complete=found.documents is None or found.documents.count != limit)
-        else:
-            tokens = source_stream(runner, source, tokenizer, reading, vocab, needed=needed)
-    return tokens
+    if not run.step(first_row(source=source, reading=reading)).facts["exchanges"]:
+        return source_stream(run, source, tokenizer, reading, vocab, needed=needed)
+    limit = needed and needed // TOKENS_IN_EXAMPLE
+    found = document_tokens(run, source, tokenizer, reading, examples=True, limit=limit)
+    return replace(found, complete=found.documents is None or found.documents.count != limit)
 
 
 def _high_shares(facts: dict[str, Any], dataset: str) -> list[str]:

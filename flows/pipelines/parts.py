@@ -12,7 +12,7 @@ from lossbook.flows.pipelines.tokens import (
     head_tokens,
     stream_tokens,
 )
-from lossbook.flows.runner import Runner
+from lossbook.flows.run import Run
 from lossbook.store.artifacts import Stored
 from lossbook.store.errors import InputError
 from lossbook.store.records import Record
@@ -32,7 +32,7 @@ from lossbook.tasks.steps.tokens import tokenize
 
 
 def packed(
-    runner: Runner,
+    run: Run,
     part: Part,
     source: Source | None,
     length: int,
@@ -46,16 +46,15 @@ def packed(
     packing = Packing(packer=part.packer, length=length, rows=part.rows, seed=seed, per_document=part.per_document)
     if source is None:
         packing = replace(packing, vocabulary_size=vocab.size)
-        return runner(pack(tokens=[], complete=True, selection=Selection(), packing=packing))
-    record = _Build(runner, part, source, tokenizer, vocab, token_file(source, part.field), token_dtype).rows(packing)
-    if not record.pending:
-        _review(runner, part, source, length, record)
+        return run.step(pack(tokens=[], complete=True, selection=Selection(), packing=packing))
+    record = _Build(run, part, source, tokenizer, vocab, token_file(source, part.field), token_dtype).rows(packing)
+    _review(run, part, source, length, record)
     return record
 
 
 @dataclass(frozen=True)
 class _Build:
-    runner: Runner
+    run: Run
     part: Part
     source: Source
     tokenizer: TokenizerFiles
@@ -64,13 +63,13 @@ class _Build:
     token_dtype: str | None
 
     def rows(self, packing: Packing) -> Record:
-        runner, part, selection = self.runner, self.part, self._selection()
+        run, part, selection = self.run, self.part, self._selection()
         sifts = part.skip_empty or part.max_tokens or part.samples
         if part.per_document and part.rows and not (sifts or part.chat or self.ids):
-            text = runner(self._head(None))
-            if text.pending or len(text.pieces) > FIRST_READ_CHUNKS:
-                runner.note(*reading_notes(self.source.name, text.facts))
-                drawn = runner(
+            text = run.step(self._head(None))
+            if len(text.pieces) > FIRST_READ_CHUNKS:
+                run.warn(*reading_notes(self.source.name, text.facts))
+                return run.step(
                     tokenize_drawn(
                         texts=text.pieces,
                         tokenizer=self.tokenizer,
@@ -79,18 +78,16 @@ class _Build:
                         packing=packing,
                     )
                 )
-                if not text.pending:  # else a plan cannot tell which way it will go
-                    return drawn
         from_head = part.rows * packing.length if part.rows and not PACKERS[part.packer].draws else None
         needed = 1 if selection.samples else from_head
         # Only packing tells how many tokens are lost to skipped documents and to the ends of aligned rows.
         while True:
             tokens = self._tokens(needed)
-            record = runner(pack(tokens=tokens.chunks, complete=tokens.complete, selection=selection, packing=packing))
-            if record.pending and not tokens.complete:
-                self._tokens(None)  # a plan cannot tell whether these will be enough
+            record = run.step(
+                pack(tokens=tokens.chunks, complete=tokens.complete, selection=selection, packing=packing)
+            )
             if "got" not in record.facts:
-                runner.note(*tokens.notes)
+                run.warn(*tokens.notes)
                 return record
             needed = math.ceil(tokens.count / (record.facts["got"] or 1 / 2)) + 1
 
@@ -138,7 +135,7 @@ class _Build:
                 f"Set {which} = false in that part; `lossbook calib RECIPE --print` gives you a recipe to edit."
             )
         if which == "bos":
-            self.runner.note(f"{name} has no BOS, so EOS (id {eos}) stands in for it.")
+            self.run.warn(f"{name} has no BOS, so EOS (id {eos}) stands in for it.")
         return eos
 
     def _is_one_stream(self, ids: TokenFile) -> bool:
@@ -151,8 +148,8 @@ class _Build:
         return flat
 
     def _all_texts(self) -> list[Stored]:
-        record = self.runner(read_part(source=self.source, reading=self._reading, splitting=self._splitting))
-        self.runner.note(*reading_notes(self.source.name, record.facts))
+        record = self.run.step(read_part(source=self.source, reading=self._reading, splitting=self._splitting))
+        self.run.warn(*reading_notes(self.source.name, record.facts))
         return record.pieces
 
     def _head(self, chunks: int | None) -> Call:
@@ -167,10 +164,10 @@ class _Build:
         )
 
     def _tokens(self, needed: int | None) -> Tokenized:
-        runner, name, tokenizer, plain = self.runner, self.source.name, self.tokenizer, self.part.plain_specials
+        run, name, tokenizer, plain = self.run, self.source.name, self.tokenizer, self.part.plain_specials
         if self.ids:
             return token_file_head(
-                runner,
+                run,
                 self.ids,
                 self.vocab,
                 self._reading,
@@ -179,21 +176,21 @@ class _Build:
                 by_document=self.part.judges_documents,
             )
         if self._joiner is not None:
-            return stream_tokens(runner, name, self._head, tokenizer, plain_specials=plain, needed=needed)
+            return stream_tokens(run, name, self._head, tokenizer, plain_specials=plain, needed=needed)
 
         chunks: list[Stored] = []
         records: list[Record] = []
 
         def tokenized(texts: list[Stored], _: int) -> list[Record]:
             if not self.part.chat:
-                return runner.each(tokenize(chunks=texts, tokenizer=tokenizer, plain_specials=plain))
+                return run.steps(tokenize(chunks=texts, tokenizer=tokenizer, plain_specials=plain))
             call = tokenize_chat(chunks=texts, tokenizer=tokenizer, skip_bad=self.part.skip_bad)
-            found = example_tokens(runner, name, call, sum(chunk.count for chunk in chunks))
+            found = example_tokens(run, name, call, sum(chunk.count for chunk in chunks))
             chunks.extend(texts)
             records.extend(found)
             return found
 
-        tokens = head_tokens(runner, name, lambda limit: runner(self._head(limit)), tokenized, needed)
+        tokens = head_tokens(run, name, lambda limit: run.step(self._head(limit)), tokenized, needed)
         return replace(tokens, notes=template_notes(name, chunks, records))
 
 
@@ -201,7 +198,7 @@ def listed(dropped: dict[str, int]) -> str:
     return ", ".join(f"{count:,} {what}" for what, count in dropped.items())
 
 
-def _review(runner: Runner, part: Part, source: Source, length: int, record: Record) -> None:
+def _review(run: Run, part: Part, source: Source, length: int, record: Record) -> None:
     made, wanted, facts = record.output.count, part.rows or 1, record.facts
     if made < wanted:
         skipped = listed({what: count for what, count in facts["dropped"].items() if "documents" in what})
@@ -218,4 +215,4 @@ def _review(runner: Runner, part: Part, source: Source, length: int, record: Rec
             f"the {wanted:,} needed. Give more {more}, or {remedy}."
         )
     if part.samples and part.join is None and facts["samples"] is not None and facts["samples"] < part.samples:
-        runner.note(f"{source.name} gave the part {part.name} only {facts['samples']:,} of {part.samples:,} samples.")
+        run.warn(f"{source.name} gave the part {part.name} only {facts['samples']:,} of {part.samples:,} samples.")

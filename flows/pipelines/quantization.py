@@ -6,20 +6,19 @@ from typing import Any
 
 from lossbook.catalog.lookups import vocabulary_table
 from lossbook.flows.inputs import Inputs, name_entry
-from lossbook.flows.options.groups import check_choice, pick
+from lossbook.flows.options.groups import check_choice, listed, pick
 from lossbook.flows.options.quantizers import QuantizerOptions
 from lossbook.flows.pipelines.registration import last_registration, registration
+from lossbook.flows.pipelines.sets import NamedSet
 from lossbook.flows.pipelines.tokens import vocabulary_of
-from lossbook.flows.planner import PENDING
-from lossbook.flows.runner import Runner
-from lossbook.store.artifacts import Outside, Stored
+from lossbook.flows.run import Run
+from lossbook.store.artifacts import Outside
 from lossbook.store.errors import InputError
 from lossbook.store.records import Record
 from lossbook.store.runs import Entry
 from lossbook.tasks.models.locate import ModelFiles
 from lossbook.tasks.models.placement import ToolRun
-from lossbook.tasks.models.training import Training
-from lossbook.tasks.quantizers.models import GGUF, files_beside, is_quantized, model_of
+from lossbook.tasks.quantizers.models import files_beside, is_quantized, model_of
 from lossbook.tasks.quantizers.process import ToolError
 from lossbook.tasks.quantizers.setup import Asked, Calibration, Setup, Steps
 from lossbook.tasks.quantizers.table import QUANTIZERS, quantizer_named
@@ -27,16 +26,14 @@ from lossbook.tasks.quantizers.tool import CalibrationUse
 from lossbook.tasks.steps.comparisons import match_vocabularies
 from lossbook.tasks.steps.sets import split_set
 
-NamedSet = tuple[Stored, str]
 FOR_EVERY_TOOL = ("tool_options", "threads")
 
 
 @dataclass(frozen=True)
 class Quantized:
     record: Record  # of the step that made the weights
-    model: ModelFiles  # in a plan, a stand-in
+    model: ModelFiles
     entries: list[Entry]
-    warnings: list[str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,129 +88,103 @@ class Quantization:
                 "Name a set or a recipe, as with --calibration."
             )
 
-    def stand_in(self, name: str, origin: str | None = None) -> ModelFiles:
-        """For a plan, and for a job that must be named before the model is made."""
-        return replace(
-            self.base,
-            digest=PENDING.digest,
-            name=name,
-            origin=origin or f"{self.base.origin} as {name}",
-            gguf_file=GGUF if self.writes == "gguf" else self.base.gguf_file,
-            stored=(("", PENDING),),
-            accounted=True,
-            training=Training(),
-        )
-
     def made(
         self,
-        runner: Runner,
+        run: Run,
         calibration: NamedSet | None,
         name: str,
         tags: Mapping[str, str] | None = None,
         *,
-        origin: str | None = None,
+        origin: str,
         location: str = "store",
     ) -> Quantized:
         self.check(calibrated=calibration is not None)
+        run.asking(None)
         warnings = [f"its base is already quantized ({self.base.quantization}), so the errors add up."]
         warnings = warnings if is_quantized(self.base) else []
         if calibration and self.calibration_use == "ignored":
-            warnings.append(f"the calibration set {calibration[1]} was not used: {self.setup.calibration_reason}.")
+            warnings.append(f"the calibration set {calibration.name} was not used: {self.setup.calibration_reason}.")
             calibration = None
-        if calibration and calibration[0].file in runner.cache.needed and not runner.cache.store.has(calibration[0]):
+        if calibration and calibration.rows.file in run.cache.needed and not run.cache.store.has(calibration.rows):
             raise InputError(
-                f"The set {calibration[1]} is no longer in the store. Build it again with `lossbook calib`."
+                f"The set {calibration.name} is no longer in the store. Build it again with `lossbook calib`."
             )
-        rows = Calibration(calibration[0], checked_parts(runner, self.base, *calibration)) if calibration else None
+        rows = Calibration(calibration.rows, checked_parts(run, self.base, calibration)) if calibration else None
         try:
-            record, more = quantizer_named(self.quantizer).make(self._steps(runner), self.setup, rows)
-            model = self._model(runner, record, name, origin, location)
+            record, more = quantizer_named(self.quantizer).make(self._steps(run), self.setup, rows)
+            model = model_of(run.cache.store, record, self.base, name, origin, location)
             if model.digest == self.base.digest:
                 raise InputError(
                     f"{self.setup.tool.name} gave {self.base.name} back unchanged as {self.scheme}. "
                     "Check the scheme and the tool's settings."
                 )
         except (InputError, ToolError) as error:
-            self.failed(runner, name, origin, error)
+            run.unusable.name(name, origin, str(error))
             raise
-        warnings = [f"{name}: {text}" for text in (*warnings, *more, *(record.facts["warnings"] or ()))]
-        runner.note(*warnings)
-        if self.setup.note_on_hit and not record.pending and runner.is_hit(record):
-            runner.notes.append(self.setup.note_on_hit)
-        entries = self._entries(runner, model, calibration, tags or {})
-        kept = replace(entries[-1], body=entries[-1].body | {"warnings": warnings}, cached=runner.is_hit(record))
-        return Quantized(record, model, [*entries[:-1], kept], warnings)
+        warnings = [f"{name}: {text}" for text in (*warnings, *more, *record.facts["warnings"])]
+        run.warn(*warnings)
+        if self.setup.note_on_hit and run.is_hit(record):
+            run.note(self.setup.note_on_hit)
+        entries = self._entries(run, model, calibration, tags or {})
+        kept = replace(entries[-1], body=entries[-1].body | {"warnings": warnings}, cached=run.is_hit(record))
+        return Quantized(record, model, [*entries[:-1], kept])
 
-    def failed(self, runner: Runner, name: str, origin: str | None, error: Exception) -> None:
-        """Put the model in the view `failures`."""
-        runner.unusable.name(name, self.stand_in(name, origin).origin, str(error))
-
-    def _steps(self, runner: Runner) -> Steps:
+    def _steps(self, run: Run) -> Steps:
         return Steps(
-            one=runner,
-            each=runner.each,
-            model_of=lambda record: self._model(runner, record, self.base.name, self.base.origin, "store"),
-            store=runner.cache.store,
+            one=run.step,
+            each=run.steps,
+            model_of=lambda record: model_of(
+                run.cache.store, record, self.base, self.base.name, self.base.origin, "store"
+            ),
+            store=run.cache.store,
             base=self.base,
             beside=self.beside,
             how=self.how,
         )
 
-    def _model(self, runner: Runner, record: Record, name: str, origin: str | None, location: str) -> ModelFiles:
-        named = self.stand_in(name, origin)
-        return (
-            named if record.pending else model_of(runner.cache.store, record, self.base, name, named.origin, location)
-        )
-
     def _entries(
-        self, runner: Runner, model: ModelFiles, calibration: NamedSet | None, tags: Mapping[str, str]
+        self, run: Run, model: ModelFiles, calibration: NamedSet | None, tags: Mapping[str, str]
     ) -> list[Entry]:
         """The last is the registration. Bytes that were made in another way before keep the parents of that time."""
-        earlier = last_registration(runner, model)
+        earlier = last_registration(run, model)
         base = self.base if earlier.get("base_digest", self.base.digest) == self.base.digest else None
-        named = calibration and (calibration[0].digest, calibration[1])
+        named = calibration and (calibration.rows.digest, calibration.name)
         if named and earlier.get("calibration_digest", named[0]) != named[0]:
-            runner.notes.append(
+            run.note(
                 f"{model.name} has the very bytes that the calibration set {earlier['calibration']} gave, "
                 "and stays registered with that."
             )
             named = None
         ours = {"tool": self.quantizer, "tool_version": self.setup.tool.name, "scheme": self.scheme}
         if settings := [*self.setup.tensor_types, *self.setup.options.items()]:
-            ours["settings"] = " ".join(f"{key}={value}" for key, value in settings)
+            ours["settings"] = " ".join(f"{key}={','.join(map(str, listed(value)))}" for key, value in settings)
         known: dict[str, Any] = {"name": model.name, "base": base, "calibration": named, "tags": ours | dict(tags)}
         names = [name_entry(tool, tool.name) for tool in (self.setup.tool, self.setup.converter) if tool]
-        return [*names, *registration(runner, self.inputs, model, corrects=True, **known)]
+        return [*names, *registration(run, model, corrects=True, **known)]
 
 
-def drop_weights(runner: Runner, made: Quantized) -> None:
-    """As `gc --weights` would. Its scores stay, and it is made again if another is asked for."""
-    runner.drop(*made.record.pieces)
-
-
-def checked_parts(runner: Runner, base: ModelFiles, calibration: Stored, name: str) -> Record:
+def checked_parts(run: Run, base: ModelFiles, calibration: NamedSet) -> Record:
     """The record whose pieces are the set's parts, if the base can read them."""
+    name = calibration.name
     if base.tokenizer is None:
         raise InputError(
             f"{base.name} has no tokenizer files, so the set {name} cannot be checked against it. Add them."
         )
-    ours = vocabulary_of(runner, base.tokenizer)
-    parts = runner(split_set(calibration=calibration))
-    if parts.pending:
-        return parts
+    ours = vocabulary_of(run, base.tokenizer)
+    parts = run.step(split_set(calibration=calibration.rows))
     if base.context and parts.facts["length"] > base.context:
         raise InputError(
             f"The rows of {name} have {parts.facts['length']} tokens, and {base.name} reads {base.context}. "
             "Build the set with a shorter --length."
         )
     if (digest := parts.facts["vocabulary"]) != ours.digest:  # as for a GGUF file and the model that it came from
-        in_this_run = (one for one in list(runner.records.values()) if one.step == "vocabulary")
+        in_this_run = (one for one in run.records.values() if one.step == "vocabulary")
         theirs = next((one.output for one in in_this_run if one.facts["digest"] == digest), None)
-        theirs = theirs or vocabulary_table(runner.cache.store, digest)
+        theirs = theirs or vocabulary_table(run.cache.store, digest)
         call = theirs and match_vocabularies(reference=theirs, other=ours.table, padded=True)
-        store = runner.cache.store
+        store = run.cache.store
         is_known = theirs and (store.has(theirs) or store.let_go(theirs.file) == "remote")
-        if not (call and (runner.has(call) or is_known)) or runner(call).facts["differing"]:
+        if not (call and (run.has(call) or is_known)) or run.step(call).facts["differing"]:
             raise InputError(
                 f"The set {name} was tokenized with another vocabulary than that of {base.name}. "
                 f"Build it with --tokenizer {base.name}."

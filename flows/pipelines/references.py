@@ -1,24 +1,29 @@
 """The references `previous` and `best`, which are found in each model's own experiment."""
 
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from operator import itemgetter
 
 from lossbook.flows.inputs import Inputs
+from lossbook.flows.options.groups import CompareOptions
 from lossbook.flows.pipelines.checkpoints import Experiments, Known
-from lossbook.flows.pipelines.scores import Evaluation
-from lossbook.flows.runner import Job, Runner
-from lossbook.store.errors import InputError, LossbookError
+from lossbook.flows.pipelines.comparisons import Baseline, as_reference, compared
+from lossbook.flows.pipelines.gates import gate_of
+from lossbook.flows.pipelines.scores import Evaluation, Scored
+from lossbook.flows.pipelines.windows import EvalData
+from lossbook.flows.run import Run
+from lossbook.store.errors import InputError
 from lossbook.store.runs import Entry
 from lossbook.tasks.models.locate import IncompleteCheckpointError, ModelFiles
+
+Rivals = list[tuple[Evaluation, Scored | None]]  # one that failed has no score
 
 KEYWORDS = {spelling: word for word in ("previous", "best") for spelling in (word, f"checkpoint:{word}")}
 
 
 def keyword_of(inputs: Inputs, reference: object, names: Collection[str] | None = None) -> str | None:
-    """A model of that name goes first, as it always has: one of a project's `names`, or else a path."""
+    """A model of that name goes first: one of a project's `names`, or else a path."""
     if not isinstance(reference, str) or reference not in KEYWORDS:
         return None
     if os.path.lexists(inputs.path(reference)) if names is None else reference in names:
@@ -30,43 +35,47 @@ def keyword_of(inputs: Inputs, reference: object, names: Collection[str] | None 
     return KEYWORDS[reference]
 
 
-@dataclass(frozen=True)
-class References:
-    """On one source."""
+def compare_checkpoints(
+    run: Run,
+    keyword: str,
+    models: Sequence[ModelFiles],
+    data_of: Callable[[ModelFiles], EvalData],
+    options: CompareOptions,
+) -> None:
+    """On one source. A model that has no reference stops no other."""
+    references = _References(run, models, data_of, options)
+    experiments = references.experiments
+    for model in sorted(models, key=lambda one: experiments.place_of(one)[1] or 0):
+        with run.tolerating():
+            experiment, step = experiments.place_of(model)
+            if experiment is None or (step is None and keyword == "previous"):
+                raise InputError(
+                    f"{model.name} has no {'step' if experiment else 'experiment'}, and so no {keyword} "
+                    "checkpoint. Give --experiment and --step, or name the reference."
+                )
+            known = experiments.checkpoints(experiment, model)
+            if keyword == "previous":
+                references.previous(model, experiment, [one for one in known if one.step < (step or 0)])
+            else:
+                references.best(model, experiment, known)
 
-    inputs: Inputs
-    experiments: Experiments
-    evaluation: Callable[[ModelFiles], Evaluation]  # of a model as a reference
-    comparison: Callable[[Evaluation, ModelFiles], list[Job]]  # the reference's job, then the model's
-    hand_out: bool = False
 
-    def jobs(self, keyword: str, models: Sequence[ModelFiles]) -> Iterator[Job]:
-        """A model that has no reference stops no other."""
-        ranked: dict[int, list[Evaluation]] = {}
-        for model in sorted(models, key=lambda one: self.experiments.place_of(one)[1] or 0):
-            try:
-                experiment, step = self.experiments.place_of(model)
-                if experiment is None or (step is None and keyword == "previous"):
-                    raise InputError(
-                        f"{model.name} has no {'step' if experiment else 'experiment'}, and so no {keyword} "
-                        "checkpoint. Give --experiment and --step, or name the reference."
-                    )
-                known = self.experiments.checkpoints(experiment, model)
-                if keyword == "previous":
-                    yield from self._previous(model, experiment, [one for one in known if one.step < (step or 0)])
-                    continue
-                if id(known) not in ranked:
-                    ranked[id(known)] = self._rivals(known)
-                    yield from (one.job(hand_out=self.hand_out) for one in ranked[id(known)])
-                yield self._best(model, experiment, known, ranked[id(known)])
-            except LossbookError as error:
-                yield Job(label=model.name, work=partial(_fail, error))
+class _References:
+    def __init__(
+        self, run: Run, models: Sequence[ModelFiles], data_of: Callable[[ModelFiles], EvalData], options: CompareOptions
+    ) -> None:
+        self._run, self._models, self._data_of, self._options = run, models, data_of, options
+        self._hand_out = "out" in options
+        self.experiments = Experiments(run.inputs, models)
+        self._rivals: dict[int, Rivals] = {}  # for each list of checkpoints
 
-    def _previous(self, model: ModelFiles, experiment: str, earlier: list[Known]) -> list[Job]:
+    def previous(self, model: ModelFiles, experiment: str, earlier: list[Known]) -> None:
+        run = self._run
         if not earlier:
-            self.inputs.notes.append(f"{model.name} is the first checkpoint of {experiment}, and has no previous one.")
-            alone = self.evaluation(model)  # its perplexity is still held to the limit
-            return [replace(alone.job(hand_out=self.hand_out), breaches=self.comparison(alone, model)[-1].breaches)]
+            run.note(f"{model.name} is the first checkpoint of {experiment}, and has no previous one.")
+            alone = self._evaluation(model)  # its perplexity is still held to the limit
+            run.job(alone.label, partial(alone.report, run, self._options, hand_out=self._hand_out))
+            return
         last = [one for one in earlier if one.step == earlier[-1].step]
         found = {one.digest: one for one in map(self.experiments.weights, reversed(last)) if one}
         if len(found) > 1:
@@ -75,75 +84,66 @@ class References:
                 f"{experiment}, with different weights. Name the one to compare {model.name} with."
             )
         if not found:
-            return [self._as_before(model, last[0], "previous")]
-        return self.comparison(self.evaluation(*found.values()), model)
+            run.job(model.name, partial(self._as_before, model, last[0], "previous"))
+            return
+        baseline = Baseline(self._evaluation(*found.values()), self._options, self._hand_out)
+        ours = compared(model, baseline.reference, self._options)
+        run.job(baseline.reference.label, partial(baseline.prepare, run, [ours]))
+        run.job(baseline.label(model.name), partial(baseline.compare, run, ours))
 
-    def _rivals(self, known: list[Known]) -> list[Evaluation]:
-        found: dict[str, Evaluation] = {}
+    def best(self, model: ModelFiles, experiment: str, known: list[Known]) -> None:
+        if id(known) not in self._rivals:
+            self._rivals[id(known)] = self._score_all(known)
+        if not (rivals := self._rivals[id(known)]):
+            raise InputError(f"No checkpoint of {experiment} has weights to compare {model.name} with. Name one.")
+        label = f"{model.name} against the best of {experiment} on {rivals[0][0].data.source.name}"
+        self._run.job(label, partial(self._against_best, model, experiment, known, rivals))
+
+    def _evaluation(self, model: ModelFiles) -> Evaluation:
+        return as_reference(model, self._data_of(model), self._options, self._models)
+
+    def _score_all(self, known: list[Known]) -> Rivals:
+        run, found = self._run, dict[str, Evaluation]()
         for one in known:
             try:
                 if (model := self.experiments.weights(one)) and model.digest not in found:
-                    found[model.digest] = self.evaluation(model)
+                    found[model.digest] = self._evaluation(model)
             except IncompleteCheckpointError as error:
-                self.inputs.notes.append(f"{error} Until then it cannot be the best checkpoint.")
-        return list(found.values())
+                run.note(f"{error} Until then it cannot be the best checkpoint.")
+        return [
+            (one, run.job(one.label, partial(one.report, run, {}, hand_out=self._hand_out))) for one in found.values()
+        ]
 
-    def _best(self, model: ModelFiles, experiment: str, known: list[Known], rivals: list[Evaluation]) -> Job:
-        """Which that is, the jobs of the `rivals` show. They have gone before."""
-        if not rivals:
-            raise InputError(f"No checkpoint of {experiment} has weights to compare {model.name} with. Name one.")
-        first = self.comparison(rivals[0], model)[-1]
-
-        def work(runner: Runner) -> list[Entry]:
-            done = {entry.slot: entry for entry in runner.entries}
-            scored = [(one, done[one.slot]) for one in rivals if one.slot in done]  # the others have failed
-            if pending := [one for one, entry in scored if not entry.record_id]:  # so a plan looks no further
-                return [*pending[0].job().work(runner), *first.work(runner)]
-            settings = {entry.body["setting"] for _, entry in scored}
-            if len(settings) != 1:
-                raise InputError(
-                    f"The checkpoints of {experiment} have no scores on the same tokens, so none is the best. "
-                    "Give them one --tokenizer and --length, or name the reference."
-                )
-            facts = {record.id: record.facts for record in list(runner.records.values())}
-            loss, best = min(
-                ((facts[str(entry.record_id)]["nll_sum"], one) for one, entry in scored), key=itemgetter(0)
+    def _against_best(self, model: ModelFiles, experiment: str, known: list[Known], rivals: Rivals) -> None:
+        run, scored = self._run, [(one, score) for one, score in rivals if score]
+        run.wait_for([one.label for one, score in rivals if not score])
+        settings = {score.entry.body["setting"] for _, score in scored}
+        if len(settings) != 1:
+            raise InputError(
+                f"The checkpoints of {experiment} have no scores on the same tokens, so none is the best. "
+                "Give them one --tokenizer and --length, or name the reference."
             )
-            lost = {one.digest: one for one in known if one.digest not in {rival.model.digest for rival in rivals}}
-            better = [
-                (row["nll_sum"], one)
-                for row in self.experiments.results
-                if row["kind"] == "score" and row["given"]["setting"] in settings and row["nll_sum"] < loss
-                if (one := lost.get(row["given"]["model_digest"])) and not one.is_in_folder
-            ]
-            if better:
-                return self._as_before(model, min(better, key=itemgetter(0))[1], "best").work(runner)
-            return self.comparison(best, model)[-1].work(runner)
+        loss, best = min(((score.record.facts["nll_sum"], one) for one, score in scored), key=itemgetter(0))
+        present = {one.model.digest for one, _ in rivals}
+        lost = [one for one in known if one.digest and one.digest not in present and not one.is_in_folder]
+        peers = present | {one.digest for one in known if one.digest}
+        if gone := self.experiments.unbeaten(lost, peers, settings.pop(), best.data.source.name, loss):
+            self._as_before(model, gone, "best")
+        else:
+            Baseline(best, self._options, self._hand_out).compare(run, compared(model, best, self._options))
 
-        label = f"{model.name} against the best of {experiment} on {rivals[0].data.source.name}"
-        return replace(first, label=label, work=work, slot=None, is_dependent=True)
-
-    def _as_before(self, model: ModelFiles, gone: Known, keyword: str) -> Job:
+    def _as_before(self, model: ModelFiles, gone: Known, keyword: str) -> None:
         """Trainers delete old checkpoints. A comparison that was made in time still stands, and meets its limits."""
-        ours = self.evaluation(model)
+        ours = self._evaluation(model)
         asked = ours.names | ours.digests | {"reference_digest": gone.digest}
-        for row in () if self.hand_out else self.experiments.results:
-            if row["kind"] == "comparison" and not row["merged_from"] and asked.items() <= row["given"].items():
+        for row in () if self._hand_out else self.experiments.results:
+            if row["kind"] == "comparison" and asked.items() <= row["given"].items():
                 parts = {name: row[name] for name in ("kind", "slot", "digest", "record_id")}
-                entries = [Entry(**parts, cached=True, body=row["given"])]
-                self.inputs.notes.append(f"{gone.name} is gone, so {model.name} keeps its earlier comparison with it.")
-                breaches = self.comparison(ours, model)[-1].breaches
-                return Job(label=model.name, work=partial(_repeat, entries), slot=row["slot"], breaches=breaches)
+                self._run.note(f"{gone.name} is gone, so {model.name} keeps its earlier comparison with it.")
+                self._run.add(Entry(**parts, cached=True, body=row["given"]), gate=gate_of(self._options))
+                return
         raise InputError(
             f"The {keyword} checkpoint for {model.name} is {gone.name}, at step {gone.step}, and the weights that were "
             f"scored at {gone.origin} have been deleted or replaced. Put them back, name another reference, or hide "
             "its scores with `lossbook forget`."
         )
-
-
-def _repeat(entries: list[Entry], runner: Runner) -> list[Entry]:
-    return entries
-
-
-def _fail(error: LossbookError, runner: Runner) -> list[Entry]:
-    raise error

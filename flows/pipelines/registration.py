@@ -6,9 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from lossbook.catalog.lookups import current_of_kind
-from lossbook.flows.inputs import Inputs, model_entries, name_entry
-from lossbook.flows.planner import PENDING
-from lossbook.flows.runner import Runner
+from lossbook.flows.inputs import model_entries, name_entry
+from lossbook.flows.run import Run
 from lossbook.store.artifacts import Artifact
 from lossbook.store.errors import InputError
 from lossbook.store.folder import Store
@@ -18,8 +17,7 @@ from lossbook.tasks.models.locate import ModelFiles
 
 
 def registration(
-    runner: Runner,
-    inputs: Inputs,
+    run: Run,
     model: ModelFiles,
     *,
     name: str | None,
@@ -33,7 +31,7 @@ def registration(
     A project names a base and a set, and says nothing of the bytes that they had when the model was made. So it only
     adds what is not known yet. Just a registration that `corrects` replaces a parent.
     """
-    earlier = last_registration(runner, model)
+    earlier = last_registration(run, model)
     body: dict[str, Any] = earlier | {
         "name": name or earlier.get("name", model.name),
         "tags": earlier.get("tags", {}) | dict(tags),
@@ -45,34 +43,32 @@ def registration(
     for role, (digest, parent) in parents.items():
         out_of_date.pop(role, None)
         if (known := earlier.get(f"{role}_digest", digest)) != digest:
-            if PENDING.digest in (known, digest):
-                continue
             was = f"the {'base' if role == 'base' else 'calibration set'} {earlier[role]} ({known[:12]})"
             if not corrects:
                 now = "which has changed since" if parent == earlier[role] else f"and the project now names {parent}"
                 out_of_date[role] = f"It was made with {was}, {now} ({digest[:12]})."
                 continue
             body["corrections"] = earlier.get("corrections", 0) + 1
-            inputs.notes.append(f"{body['name']} was registered with {was}. The view `registrations` keeps that.")
+            run.note(f"{body['name']} was registered with {was}. The view `registrations` keeps that.")
         body |= {role: parent, f"{role}_digest": digest}
         if role == "base" and base:
-            _check_base(runner, model, base)
+            _check_base(run, model, base)
             entries += model_entries(base)
         else:
             entries.append(name_entry(Artifact(kind="calibration", digest=digest), parent))
     if out_of_date:
         body["out_of_date"] = out_of_date
-        runner.note(
+        run.warn(
             f"{body['name']} is out of date. {' '.join(out_of_date.values())} Make it again; "
             "or, if it was not made so, correct that with `lossbook register`."
         )
     return [*entries, Entry(kind="registration", slot=_slot(model), digest=model.digest, body=body)]
 
 
-def _check_base(runner: Runner, model: ModelFiles, base: ModelFiles) -> None:
+def _check_base(run: Run, model: ModelFiles, base: ModelFiles) -> None:
     if base.digest == model.digest:
         raise InputError(f"{model.name} has the same bytes as its base, {base.name}. Give --base another model.")
-    if last_registration(runner, base).get("base_digest") == model.digest:
+    if last_registration(run, base).get("base_digest") == model.digest:
         raise InputError(f"{base.name} is registered as made from {model.name}, so it cannot also be its base.")
 
 
@@ -80,12 +76,10 @@ def _slot(model: ModelFiles) -> str:
     return digest_of(["registration", model.digest])
 
 
-def last_registration(runner: Runner, model: ModelFiles) -> dict[str, Any]:
-    if model.digest == PENDING.digest:  # in a plan, all the models that are yet to be made have this one
-        return {}
+def last_registration(run: Run, model: ModelFiles) -> dict[str, Any]:
     slot = _slot(model)
-    in_this_run = {entry.slot: entry.body for entry in runner.entries if entry.kind == "registration"}
-    return in_this_run.get(slot) or _published(runner.cache.store, runner.cache.run_id).get(slot, {})
+    in_this_run = {entry.slot: entry.body for entry in run.done.entries if entry.kind == "registration"}
+    return in_this_run.get(slot) or _published(run.cache.store, run.cache.run_id).get(slot, {})
 
 
 @functools.lru_cache(maxsize=1)

@@ -1,16 +1,16 @@
 """From a model and its windows to a score, and to the entries that name it."""
 
-import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from lossbook.flows.inputs import Inputs, model_entries, name_entry
 from lossbook.flows.options.groups import LoadOptions, Spec, StepOptions, TraceOptions
+from lossbook.flows.pipelines.gates import check_column, gate_of
 from lossbook.flows.pipelines.tokenizer_check import tokenizer_warnings
 from lossbook.flows.pipelines.windows import EvalData, Windows
-from lossbook.flows.runner import Job, Runner
+from lossbook.flows.run import Run
 from lossbook.store.artifacts import Stored
 from lossbook.store.errors import InputError
 from lossbook.store.keys import digest_of
@@ -26,6 +26,13 @@ from lossbook.tasks.models.placement import Placement, resolve_dtype
 from lossbook.tasks.models.training import MAX_STEP
 from lossbook.tasks.sources.locate import Source
 from lossbook.tasks.steps.scores import score, summarize
+
+
+@dataclass(frozen=True)
+class Scored:
+    record: Record
+    entry: Entry
+    inputs: list[Entry]  # those that name its model, data and tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,8 +72,15 @@ class Evaluation:
             model = replace(model, allow_hub_kernels=bool(options.get("allow_hub_kernels")))
             engine = engine_spec(model, dtype, own)
             unused += ["--engine llama.cpp"] if asked == LLAMA_CPP else []
-        how: dict[str, Any] = {"engine": engine, "engine_options": own, "unused": tuple(unused)}
-        return cls(model=model, dtype=dtype, placement=placement, data=data, **how)
+        return cls(
+            model=model,
+            dtype=dtype,
+            placement=placement,
+            data=data,
+            engine=engine,
+            engine_options=own,
+            unused=tuple(unused),
+        )
 
     @property
     def unused_notes(self) -> list[str]:
@@ -75,7 +89,7 @@ class Evaluation:
         return [text] if self.unused else []
 
     @property
-    def how(self) -> dict[str, Any]:
+    def engine_arguments(self) -> dict[str, Any]:
         """The arguments of every step that runs the model."""
         return {"model": self.model, "dtype": self.dtype, "placement": self.placement, "engine": self.engine}
 
@@ -110,38 +124,38 @@ class Evaluation:
     def slot(self) -> str:
         return digest_of(["score", self.names])
 
-    def job(self, *, hand_out: bool = False) -> Job:
-        """With `hand_out`, the per-token values must be there afterwards."""
+    @property
+    def label(self) -> str:
+        return f"{self.model.name} on {self.data.source.name}"
 
-        def work(runner: Runner) -> list[Entry]:
-            runner.notes += self.unused_notes
-            windows = self.data.windows(runner, lambda shards, _, trim: self._losses(runner, shards, trim))
-            return self.score(runner, windows, hand_out=hand_out)[1]
+    def report(self, run: Run, limits: Mapping[str, Any], *, hand_out: bool = False) -> Scored:
+        """Score the model, and name the result. With `hand_out`, the per-token values must be there afterwards."""
+        run.asking(self.slot, self.digests)
+        run.note(*self.unused_notes)
+        scored = self.score(run, self.data.windows(run), hand_out=hand_out)
+        run.add(*scored.inputs, scored.entry, gate=gate_of(limits))
+        return scored
 
-        return Job(
-            label=f"{self.model.name} on {self.data.source.name}", work=work, slot=self.slot, inputs=self.digests
-        )
-
-    def score(self, runner: Runner, windows: Windows, *, hand_out: bool = False) -> tuple[Record, list[Entry]]:
-        """Score the shards that are missing. Return the score's record, and the entries that name it."""
+    def score(self, run: Run, windows: Windows, *, hand_out: bool = False) -> Scored:
+        """Score the shards that are missing, and sum them up."""
         per_token = not self.data.options.get("sums_only")
-        with windows.naming_a_bad_one(runner), self.summing(runner, windows):
-            losses = self._losses(runner, windows.record.pieces, windows.trim)
+        with windows.naming_a_bad_one(run):
+            losses = self._losses(run, windows.record.pieces, windows.trim)
         summarized = partial(self._summary, windows, [record.output for record in losses])
         if not per_token:
-            runner.look_up(summarized(per_token=True), summarized(per_token=False))
-        summary = runner(summarized(per_token=per_token or runner.has(summarized(per_token=True))))
-        runner.need(*(summary.made if per_token else [summary.output]) if hand_out else ())
-        # Not by `note`, which in a comparison would make them the other model's warnings too.
+            run.look_up(summarized(per_token=True), summarized(per_token=False))
+        summary = run.step(summarized(per_token=per_token or run.has(summarized(per_token=True))))
+        run.need(*(summary.made if per_token else [summary.output]) if hand_out else ())
+        # Not by `warn`, which in a comparison would make them the other model's warnings too.
         own = [f"{self.model.name}: {note}" for record in losses for note in record.details.get("notes", ())]
-        runner.notes += dict.fromkeys(own)
+        run.note(*dict.fromkeys(own))
         if losses[0].details.get("head") == "own logits":
-            runner.notes.append(f"{self.model.name}: the tiled head failed its check, so its own logits were used.")
+            run.note(f"{self.model.name}: the tiled head failed its check, so its own logits were used.")
         given = (*self.model.notes, *self.data.tokenizer.notes, *self.data.source.notes)
         if self.engine.name == LLAMA_CPP:
-            own += tokenizer_warnings(runner, self.model, self.data, windows)
+            own += tokenizer_warnings(run, self.model, self.data, windows)
         own += self.model.training.notes(self.model.name)
-        body = self.names | self.digests | self.model.training.body | runner.warnings(*own, *given)
+        body = self.names | self.digests | self.model.training.body | run.warnings(*own, *given)
         body |= {
             "score_id": summary.facts["score_id"],
             "origins": self.origins,
@@ -155,20 +169,13 @@ class Evaluation:
             slot=self.slot,
             digest=summary.output.digest,
             record_id=summary.id,
-            cached=runner.is_hit(summary, *losses),
+            cached=run.is_hit(summary, *losses),
             body=body,
         )
         inputs = [name_entry(named, named.name) for named in self.data.inputs]
-        return summary, [*model_entries(self.model), *inputs, entry]
+        return Scored(summary, entry, [*model_entries(self.model), *inputs])
 
-    def summing(self, runner: Runner, windows: Windows) -> contextlib.AbstractContextManager[None]:
-        """For a pass of the model over the windows: its score is summed up as the losses come."""
-        if self.data.options.get("sums_only"):
-            return contextlib.nullcontext()
-        scoring = score(shards=windows.record.pieces, trim=windows.trim, per_token=True, **self.how)
-        return runner.feeding(partial(self._summary, windows), scoring)
-
-    def _summary(self, windows: Windows, losses: list[Stored], per_token: bool = True) -> Call:
+    def _summary(self, windows: Windows, losses: list[Stored], per_token: bool) -> Call:
         return summarize(
             model=replace(self.model, stored=()),  # only its digest is needed
             windows=windows.record.output,
@@ -182,18 +189,18 @@ class Evaluation:
             engine=self.engine,
         )
 
-    def _losses(self, runner: Runner, shards: list[Stored], trim: int | None) -> list[Record]:
-        scoring = partial(score, trim=trim, **self.how)
+    def _losses(self, run: Run, shards: list[Stored], trim: int | None) -> list[Record]:
+        scoring = partial(score, trim=trim, **self.engine_arguments)
         if not self.data.options.get("sums_only"):
-            return runner.each(scoring(shards=shards, per_token=True))
+            return run.steps(scoring(shards=shards, per_token=True))
         # A shard whose per-token values are cached has its sums among them.
-        runner.look_up(*(either := [scoring(shards=shards, per_token=per_token) for per_token in (False, True)]))
+        run.look_up(*(either := [scoring(shards=shards, per_token=per_token) for per_token in (False, True)]))
         lean, full = (call.split() for call in either)
-        is_full = [not runner.has(one) and runner.has(other) for one, other in zip(lean, full, strict=True)]
+        is_full = [not run.has(one) and run.has(other) for one, other in zip(lean, full, strict=True)]
         found = {}
-        for per_token in sorted(set(is_full), reverse=True):  # the hits first, as a plan looks no further than a miss
+        for per_token in sorted(set(is_full), reverse=True):
             some = [shard for shard, flag in zip(shards, is_full, strict=True) if flag == per_token]
-            found[per_token] = iter(runner.each(scoring(shards=some, per_token=per_token)))
+            found[per_token] = iter(run.steps(scoring(shards=some, per_token=per_token)))
         return [next(found[flag]) for flag in is_full]
 
 
@@ -213,10 +220,12 @@ def data_for(inputs: Inputs, model: ModelFiles, source: Source, options: TraceOp
     tokenizer = inputs.tokenizer_for(model, options.get("tokenizer"))
     inputs.notes += tokenizer.notes
     data = EvalData.resolve(source, tokenizer, options, model=model.name, context=model.context)
-    if options.get("length") or data.options["protocol"] == "rows" or model.declared_context in (None, model.context):
-        return data
-    # Scaled RoPE allows longer windows, but the default stays within the context that the config declares.
-    return EvalData.resolve(source, tokenizer, options, model=model.name, context=model.declared_context)
+    is_default_length = not options.get("length") and data.options["protocol"] != "rows"
+    if is_default_length and model.declared_context not in (None, model.context):
+        # Scaled RoPE allows longer windows, but the default stays within the context that the config declares.
+        data = EvalData.resolve(source, tokenizer, options, model=model.name, context=model.declared_context)
+    check_column(data, options)
+    return data
 
 
 def named_models(inputs: Inputs, specs: Sequence[Spec | ModelFiles], names: Sequence[str]) -> list[ModelFiles]:

@@ -1,29 +1,25 @@
 """The cells of a sweep for one scheme, and the verdict on its recipes.
 
-Each model is made, compared and perhaps dropped before the next is begun. A job whose input failed does nothing, since
-that failure has been told of.
+Each model is made, compared and perhaps dropped before the next is begun.
 """
 
-import itertools
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from lossbook.flows.options.groups import pick
 from lossbook.flows.options.sweeps import SweepOptions, SweepSetOptions
-from lossbook.flows.pipelines.compare import Comparison, compared
-from lossbook.flows.pipelines.quantization import NamedSet, Quantization, Quantized, drop_weights
-from lossbook.flows.pipelines.quantize import NO_CALIBRATION, SetMaker, set_of
-from lossbook.flows.planner import PENDING
-from lossbook.flows.runner import Job, Runner
+from lossbook.flows.pipelines.comparisons import Baseline, Compared, compared
+from lossbook.flows.pipelines.quantization import Quantization, Quantized
+from lossbook.flows.pipelines.quantize import NO_CALIBRATION
+from lossbook.flows.pipelines.sets import NamedSet, SetBuild
+from lossbook.flows.run import Run
 from lossbook.store.errors import InputError
 from lossbook.store.keys import digest_of
-from lossbook.store.records import Record
 from lossbook.store.runs import Entry
-from lossbook.tasks.models.locate import ModelFiles
 from lossbook.tasks.quantizers.process import ToolError
 from lossbook.tasks.steps.sweeps import rank_recipes
 
@@ -38,12 +34,12 @@ ROW = (  # what tells one row of `sweeps` from another
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class SeededRecipe:
     name: str
     origin: str = "built-in"
     digest: str = ""
-    sets: tuple[tuple[int, Job], ...] = ()  # by seed
+    sets: tuple[tuple[int, SetBuild], ...] = ()  # by seed
 
 
 def in_sweep_flags(error: InputError) -> InputError:
@@ -53,17 +49,17 @@ def in_sweep_flags(error: InputError) -> InputError:
 
 @dataclass(eq=False)
 class _Cell:
-    """One model. It remembers what its jobs last found, for the jobs after them."""
+    """One model, and what its jobs found."""
 
     recipe: SeededRecipe
     seed: int | None
-    rows: SetMaker | None
+    build: SetBuild | None
     name: str
     origin: str
     made: Quantized | None = None
     calibration: NamedSet | None = None
     is_repeat: bool = False  # its seed gave the set of an earlier one
-    results: dict[str, Entry] = field(default_factory=dict)  # comparisons, by dataset
+    results: dict[str, Compared] = field(default_factory=dict)  # by dataset
 
 
 class Scheme:
@@ -71,89 +67,75 @@ class Scheme:
 
     def __init__(
         self,
+        run: Run,
         quantization: Quantization,
         recipes: list[SeededRecipe],
-        comparisons: list[Comparison],
+        baselines: list[Baseline],
         options: SweepOptions,
     ) -> None:
-        self._quantization, self._recipes, self._comparisons = quantization, recipes, comparisons
+        self._run, self._quantization, self._recipes, self._baselines = run, quantization, recipes, baselines
         self._options, self._base = options, quantization.base
         shaping = {**pick(options, SweepSetOptions), **{name: options.get(name) for name in SHAPING_OPTIONS}}
         self._settings = json.loads(json.dumps({name: one for name, one in shaping.items() if one}, default=str))
         self._is_blind = quantization.calibration_use == "ignored"
         self._cells = [
-            self._cell(recipe, seed, job)
+            self._cell(recipe, seed, build)
             for recipe in ([SeededRecipe(NO_CALIBRATION)] if self._is_blind else recipes)
-            for seed, job in recipe.sets or [(None, None)]
+            for seed, build in recipe.sets or [(None, None)]
         ]
 
-    def _cell(self, recipe: SeededRecipe, seed: int | None, job: Job | None) -> _Cell:
+    def _cell(self, recipe: SeededRecipe, seed: int | None, build: SetBuild | None) -> _Cell:
         tool, scheme = self._quantization.quantizer, self._quantization.scheme
-        name = f"{self._base.name} {scheme}" + (f" {job.label}" if job else "")
+        name = f"{self._base.name} {scheme}" + (f" {build.name}" if build else "")
         place = digest_of([tool, scheme, self._settings, recipe.origin, recipe.name, seed])[:8]
-        return _Cell(recipe, seed, set_of(job) if job else None, name, f"{self._base.origin}/{place}")
+        return _Cell(recipe, seed, build, name, f"{self._base.origin}/{place}")
 
-    def jobs(self) -> Iterator[Job]:
+    def sweep(self) -> None:
+        run, labels = self._run, list[str]()
         for cell in self._cells:
-            yield Job(label=f"quantize {cell.name}", work=partial(self._quantize, cell))
-            yield from (self._comparison_job(cell, comparison) for comparison in self._comparisons)
-            if self._options.get("drop_weights"):
-                yield Job(label=f"drop {cell.name}", work=partial(self._drop, cell), is_dependent=True)
-        for comparison in self._comparisons:
-            label = f"verdict on {self._quantization.scheme} for {comparison.reference.data.source.name}"
-            yield Job(label=label, work=partial(self._rank, comparison), is_dependent=True)
+            run.job(f"quantize {cell.name}", partial(self._quantize, cell))
+            for baseline in () if run.last_job_failed or cell.is_repeat else self._baselines:
+                labels.append(baseline.label(cell.name))
+                run.job(labels[-1], partial(self._compare, cell, baseline))
+            if cell.made and self._options.get("drop_weights"):
+                run.drop(*cell.made.record.pieces)  # its scores stay, and it is made again if another is asked for
+        for baseline in self._baselines:
+            dataset = baseline.reference.data.source.name
+            run.job(f"verdict on {self._quantization.scheme} for {dataset}", partial(self._rank, dataset, labels))
 
-    def _made(self, cell: _Cell, runner: Runner) -> Quantized | None:
-        entries: list[Entry] = []
-        if cell.rows:
+    def _made(self, cell: _Cell) -> Quantized | None:
+        """Asking again is a hit, unless its weights are gone and a score needs them."""
+        if cell.build:
             try:
-                cell.calibration, entries = cell.rows(runner)
+                cell.calibration = cell.build.build(self._run)
             except InputError as error:
                 raise in_sweep_flags(error) from None
             earlier = [one for one in self._cells[: self._cells.index(cell)] if one.recipe is cell.recipe]
-            sets = {one.calibration[0].digest for one in earlier if one.calibration} - {PENDING.digest}
-            cell.is_repeat = cell.calibration[0].digest in sets
+            sets = {one.calibration.rows.digest for one in earlier if one.calibration}
+            cell.is_repeat = cell.calibration.rows.digest in sets
         elif self._quantization.calibration_use == "needed":
             raise InputError(f"{self._quantization.scheme} needs a calibration set, so it cannot take the recipe none.")
-        if cell.is_repeat:
-            return None
-        made = self._quantization.made(runner, cell.calibration, cell.name, origin=cell.origin)
-        return replace(made, entries=[*entries, *made.entries])
+        if not cell.is_repeat:
+            cell.made = self._quantization.made(self._run, cell.calibration, cell.name, origin=cell.origin)
+        return cell.made
 
-    def _quantize(self, cell: _Cell, runner: Runner) -> list[Entry]:
-        cell.made, cell.calibration, cell.results = None, None, {}
-        if any(_has_reference(runner, comparison) for comparison in self._comparisons):
-            try:
-                cell.made = self._made(cell, runner)
-            except (InputError, ToolError) as error:
-                self._quantization.failed(runner, cell.name, cell.origin, error)
-                runner.notes.append(f"{cell.name} could not be made.")  # its error may be that of many, and names none
-                raise
-        return cell.made.entries if cell.made else []
+    def _quantize(self, cell: _Cell) -> None:
+        try:
+            if made := self._made(cell):
+                self._run.add(*(cell.calibration.entries if cell.calibration else ()), *made.entries)
+        except (InputError, ToolError) as error:
+            self._run.unusable.name(cell.name, cell.origin, str(error))
+            self._run.note(f"{cell.name} could not be made.")  # its error may be that of many, and names none
+            raise
 
-    def _comparison_job(self, cell: _Cell, comparison: Comparison) -> Job:
-        def job_for(model: ModelFiles) -> Job:
-            return comparison.job(compared(model, comparison.reference, self._options))
+    def _compare(self, cell: _Cell, baseline: Baseline) -> None:
+        if made := self._made(cell):
+            model = compared(made.model, baseline.reference, self._options)
+            cell.results[model.data.source.name] = baseline.compare(self._run, model)
 
-        def work(runner: Runner) -> list[Entry]:
-            # Asking for the model again is a hit, unless its weights are gone and a score needs them.
-            if not (cell.made and _has_reference(runner, comparison) and (made := self._made(cell, runner))):
-                return []
-            cell.made, job = made, job_for(made.model)
-            entries = job.work(runner)
-            cell.results[comparison.reference.data.source.name] = next(one for one in entries if one.slot == job.slot)
-            return entries
-
-        planned = job_for(self._quantization.stand_in(cell.name))
-        return replace(planned, work=work, slot=None, is_dependent=True)
-
-    def _drop(self, cell: _Cell, runner: Runner) -> list[Entry]:
-        if cell.made and not cell.made.record.pending:
-            drop_weights(runner, cell.made)
-        return []
-
-    def _rank(self, comparison: Comparison, runner: Runner) -> list[Entry]:
-        dataset, records = comparison.reference.data.source.name, {one.id: one for one in runner.records.values()}
+    def _rank(self, dataset: str, labels: list[str]) -> None:
+        run = self._run
+        run.wait_for(labels)
         asked = {
             recipe: [one for one in self._cells if (self._is_blind or one.recipe is recipe) and not one.is_repeat]
             for recipe in self._recipes
@@ -162,38 +144,32 @@ class Scheme:
         scored = {recipe: [one for one in cells if dataset in one.results] for recipe, cells in asked.items()}
         ranked = {recipe: cells for recipe, cells in scored.items() if cells}
         if not ranked:
-            return []
-        found = {cell: records.get(cell.results[dataset].record_id or "") for cell in itertools.chain(*ranked.values())}
-        every = [found[cell] for cells in ranked.values() for cell in cells]
-        record = runner(
+            return
+        record = run.step(
             rank_recipes(
-                divergences=[one.pieces[-1] if one else PENDING for one in every],
+                divergences=[cell.results[dataset].record.pieces[-1] for cells in ranked.values() for cell in cells],
                 seeds=[len(cells) for cells in ranked.values()],
                 calibrated=[cells[0].seed is not None for cells in ranked.values()],
                 absent=len(asked) - len(ranked),
             )
         )
-        if record.pending:
-            return []
         scheme, shared = self._quantization.scheme, []
         if absent := [recipe.name for recipe in asked if recipe not in ranked]:
             shared.append(f"{scheme} has no result for {', '.join(absent)} on {dataset}, so no recipe is called best.")
         if record.facts["units"] < 2:
             shared.append(f"{dataset} gives one window or document, which is too little text for a verdict.")
-        entries = []
         for index, (recipe, cells) in enumerate(ranked.items()):
-            results = [cell.results[dataset] for cell in cells]
-            body = self._body(recipe, results[0], [_build(cell, dataset, found[cell]) for cell in cells])
+            results = [cell.results[dataset].entry for cell in cells]
+            body = self._body(recipe, results[0], [_build(cell, dataset) for cell in cells])
             body |= {"index": index, "rivals": [one.name for one in ranked if one is not recipe]}
-            body |= runner.warnings(*shared, *self._cautions(recipe, len(asked[recipe]), len(cells)))
+            body |= run.warnings(*shared, *self._cautions(recipe, len(asked[recipe]), len(cells)))
             slot = digest_of(["sweep", [body[name] for name in ROW]])
-            cached = runner.is_hit(record) and all(one.cached for one in results)
-            entries.append(
+            cached = run.is_hit(record) and all(one.cached for one in results)
+            run.add(
                 Entry(
                     kind="sweep", slot=slot, digest=record.output.digest, record_id=record.id, cached=cached, body=body
                 )
             )
-        return entries
 
     def _body(self, recipe: SeededRecipe, result: Entry, builds: list[dict[str, Any]]) -> dict[str, Any]:
         origins = {
@@ -227,19 +203,14 @@ class Scheme:
             yield "One seed cannot tell a better recipe from a luckier draw, so none is named. Give --seeds 3."
 
 
-def _has_reference(runner: Runner, comparison: Comparison) -> bool:
-    slot = comparison.reference.slot
-    return any(entry.slot == slot for entry in runner.entries)
-
-
-def _build(cell: _Cell, dataset: str, record: Record | None) -> dict[str, Any]:
-    assert cell.made and record
-    facts, model = record.facts, cell.made.model
+def _build(cell: _Cell, dataset: str) -> dict[str, Any]:
+    assert cell.made
+    facts, model = cell.results[dataset].record.facts, cell.made.model
     return {
         "seed": cell.seed,
         "model": cell.name,
-        "calibration": cell.calibration and cell.calibration[1],
-        "score_id": cell.results[dataset].body["score_id"],
+        "calibration": cell.calibration and cell.calibration.name,
+        "score_id": cell.results[dataset].entry.body["score_id"],
         "kl": facts["kl_sum"] / facts["tokens"],
         "nll": facts["nll_sum"] / facts["tokens"],
         "size": model.size,

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from lossbook.catalog.lookups import facts_of
 from lossbook.flows.pipelines.tokens import Tokenized, Vocabulary
-from lossbook.flows.runner import Runner
+from lossbook.flows.run import Run
 from lossbook.store.hashing import file_digest
 from lossbook.store.records import Record
 from lossbook.tasks.sources.options import Reading
@@ -14,7 +14,7 @@ from lossbook.tasks.steps.token_files import read_token_file
 
 
 def token_file_tokens(
-    runner: Runner,
+    run: Run,
     file: TokenFile,
     vocab: Vocabulary,
     reading: Reading,
@@ -28,10 +28,10 @@ def token_file_tokens(
     # A bare .bin has no room to say how it was written, but the store knows those that came from it.
     bare = [shard.path for shard in file.shards if shard.path.suffix.lower() == ".bin" and not shard.index]
     digests = {one.path: one.digest for one in file.hashed}
-    known = facts_of(runner.cache.store, [digests.get(path) or file_digest(path) for path in bare]) if bare else []
+    known = facts_of(run.cache.store, [digests.get(path) or file_digest(path) for path in bare]) if bare else []
     written_for = sorted({facts.get("vocabulary") for facts in known} - {None, vocab.digest}, key=str)
     widths = {facts.get("token_dtype") for facts in known}
-    record = runner(
+    record = run.step(
         read_token_file(
             file=file,
             vocabulary=vocab.digest,
@@ -44,14 +44,14 @@ def token_file_tokens(
             needed=needed,
         )
     )
-    runner.note(*reading_notes(file.name, record.facts))
+    run.warn(*reading_notes(file.name, record.facts))
     if reading.field not in (None, file.column):
-        runner.note(f"{file.name} holds token ids and no column {reading.field}, so --field was not used.")
+        run.warn(f"{file.name} holds token ids and no column {reading.field}, so --field was not used.")
     return record
 
 
 def token_file_head(
-    runner: Runner,
+    run: Run,
     file: TokenFile,
     vocab: Vocabulary,
     reading: Reading,
@@ -61,6 +61,6 @@ def token_file_head(
     by_document: bool = False,
 ) -> Tokenized:
     chunks = token_file_tokens(
-        runner, file, vocab, reading, token_dtype=token_dtype, by_document=by_document, needed=needed
+        run, file, vocab, reading, token_dtype=token_dtype, by_document=by_document, needed=needed
     ).pieces
     return Tokenized(chunks, needed is None or sum(chunk.count for chunk in chunks) < needed)

@@ -1,25 +1,23 @@
 """`tokenize`: token files for trainers."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from lossbook.flows.inputs import Inputs, name_entry
-from lossbook.flows.options.groups import ReadOptions, ScoreOptions, Spec, TokenizeOptions, checked, pick
+from lossbook.flows.execute import pipeline
+from lossbook.flows.inputs import name_entry
+from lossbook.flows.options.groups import ReadOptions, ScoreOptions, Spec, TokenizeOptions, pick
 from lossbook.flows.pipelines.tokens import Columns, document_tokens, source_stream, vocabulary_of
 from lossbook.flows.pipelines.windows import EvalData
-from lossbook.flows.request import Request
-from lossbook.flows.runner import Job, Runner
-from lossbook.store.artifacts import Artifact, Stored
+from lossbook.flows.run import Run
+from lossbook.store.artifacts import Artifact
 from lossbook.store.errors import InputError
 from lossbook.store.exports import check_target
 from lossbook.store.keys import digest_of
 from lossbook.store.records import Record
 from lossbook.store.runs import Entry
-from lossbook.store.steps import Call
 from lossbook.tasks.models.locate import TokenizerFiles
-from lossbook.tasks.scoring.protocols import Windowing
 from lossbook.tasks.sources.counts import counted
 from lossbook.tasks.sources.formats import format_of
 from lossbook.tasks.sources.locate import Source
@@ -31,69 +29,55 @@ SUFFIXES = (".bin", ".parquet", ".safetensors")
 EXAMPLE_LENGTH = 2048
 
 
-def tokenize_request(data: Spec | Source, tokenizer: Spec | TokenizerFiles, out: Spec, **given: Any) -> Request:
-    options = checked(given, TokenizeOptions)
+@pipeline("tokenize", TokenizeOptions)
+def tokenize_pipeline(
+    run: Run, options: TokenizeOptions, data: Spec | Source, tokenizer: Spec | TokenizerFiles, out: Spec
+) -> None:
     form = "reward" if options.get("reward_model") else options.get("protocol") or "text"
     if (options.get("bos") or options.get("eos")) and form != "responses":
         raise InputError("--bos and --eos are for --protocol responses without --reward-model. Drop them.")
-
-    def jobs(inputs: Inputs) -> Iterator[Job]:
-        source, target = inputs.source(data), inputs.output(out)
-        check_target(target, SUFFIXES if form == "text" else SUFFIXES[1:], inputs=source.files)
-        if token_file(source, options.get("field")):
-            raise InputError(f"{source.name} holds tokens already. Turn it into text first with `lossbook decode`.")
-        files = inputs.tokenizer(tokenizer)
-
-        def made(runner: Runner) -> tuple[Record, Columns]:
-            return _token_file(runner, source, files, options, form, target.suffix.lower())
-
-        yield file_job(inputs, source, source, files, target, made)
-
-    arguments = {"data": data, "tokenizer": tokenizer, "out": out}
-    return Request(command="tokenize", options=options, arguments=arguments, jobs=jobs)
+    source, target = run.inputs.source(data), run.inputs.output(out)
+    check_target(target, SUFFIXES if form == "text" else SUFFIXES[1:], inputs=source.files)
+    if token_file(source, options.get("field")):
+        raise InputError(f"{source.name} holds tokens already. Turn it into text first with `lossbook decode`.")
+    files = run.inputs.tokenizer(tokenizer)
+    make = partial(_token_file, run, source, files, options, form, target.suffix.lower())
+    run.job(run.inputs.name_of(target), partial(write_file, run, source, source, files, target, make))
 
 
-def file_job(
-    inputs: Inputs,
+def write_file(
+    run: Run,
     source: Source,
     read_as: Artifact,
     tokenizer: TokenizerFiles,
     target: Path,
-    made: Callable[[Runner], tuple[Record, Columns]],
-) -> Job:
-    """Write the output of `made` to `target`. It also gives the columns that were read."""
-    name = inputs.name_of(target)
-    slot = digest_of(["token_file", name])
-    digests = {"dataset_digest": source.digest, "tokenizer_digest": tokenizer.digest}
-
-    def work(runner: Runner) -> list[Entry]:
-        record, columns = made(runner)
-        if record.pending:
-            runner.export(record.output, target)
-            return []
-        dropped = " and ".join(itertools.starmap(_dropped, record.facts["dropped"].items()))
-        if not record.facts["tokens"]:
-            why = f"after dropping {dropped}. Change --length" if dropped else "since its text is empty. Check --field"
-            raise InputError(f"Nothing is left of {source.name} to write, {why}.")
-        runner.note(*[f"{source.name}: dropped {dropped}."] if dropped else [])
-        runner.note(*(f"{source.name}: {note}" for note in record.facts.get("notes", ())))
-        runner.export(record.output, target)
-        body = {"name": name, "dataset": source.name, "tokenizer": tokenizer.name, "size": record.output.size}
-        entry = Entry(
-            kind="token_file",
-            slot=slot,
-            digest=record.output.digest,
-            record_id=record.id,
-            cached=runner.is_hit(record),
-            body=body
-            | digests
-            | ({"columns": columns} if columns else {})
-            | {"origins": {"name": inputs.origin_of(target)}}
-            | runner.warnings(*source.notes, *tokenizer.notes),
-        )
-        return [name_entry(read_as, source.name), name_entry(tokenizer, tokenizer.name), entry]
-
-    return Job(label=name, work=work, slot=slot, inputs=digests)
+    make: Callable[[], tuple[Record, Columns]],
+) -> None:
+    """Write the output of `make` to `target`, and name it. `make` also gives the columns that were read."""
+    name, digests = run.inputs.name_of(target), {"dataset_digest": source.digest, "tokenizer_digest": tokenizer.digest}
+    run.asking(slot := digest_of(["token_file", name]), digests)
+    record, columns = make()
+    dropped = " and ".join(itertools.starmap(_dropped, record.facts["dropped"].items()))
+    if not record.facts["tokens"]:
+        why = f"after dropping {dropped}. Change --length" if dropped else "since its text is empty. Check --field"
+        raise InputError(f"Nothing is left of {source.name} to write, {why}.")
+    run.warn(*[f"{source.name}: dropped {dropped}."] if dropped else [])
+    run.warn(*(f"{source.name}: {note}" for note in record.facts.get("notes", ())))
+    run.export(record.output, target)
+    body = {"name": name, "dataset": source.name, "tokenizer": tokenizer.name, "size": record.output.size}
+    entry = Entry(
+        kind="token_file",
+        slot=slot,
+        digest=record.output.digest,
+        record_id=record.id,
+        cached=run.is_hit(record),
+        body=body
+        | digests
+        | ({"columns": columns} if columns else {})
+        | {"origins": {"name": run.inputs.origin_of(target)}}
+        | run.warnings(*source.notes, *tokenizer.notes),
+    )
+    run.add(name_entry(read_as, source.name), name_entry(tokenizer, tokenizer.name), entry)
 
 
 def _dropped(what: str, count: int) -> str:
@@ -102,9 +86,9 @@ def _dropped(what: str, count: int) -> str:
 
 
 def _token_file(
-    runner: Runner, source: Source, tokenizer: TokenizerFiles, options: TokenizeOptions, form: str, suffix: str
+    run: Run, source: Source, tokenizer: TokenizerFiles, options: TokenizeOptions, form: str, suffix: str
 ) -> tuple[Record, Columns]:
-    vocab, reading = vocabulary_of(runner, tokenizer), Reading(**pick(options, ReadOptions))
+    vocab, reading = vocabulary_of(run, tokenizer), Reading(**pick(options, ReadOptions))
     length = options.get("length") or (None if form == "text" else EXAMPLE_LENGTH)
     narrowest, plain = "uint16" if vocab.size <= 1 << 16 else "uint32", options.get("plain_specials", False)
     if options.get("token_dtype") == "uint16" != narrowest:
@@ -112,30 +96,13 @@ def _token_file(
     # One document of any size is read as a stream, in bounded memory.
     is_stream = form == "text" and [format_of(file) for file in source.files] == ["text"]
     has_separators = form == "text" and not is_stream and (suffix != ".parquet" or length is not None)
-
-    def write(chunks: list[Stored], separated: bool = has_separators, windowing: Windowing | None = None) -> Call:
-        return write_token_file(
-            tokens=chunks,
-            suffix=suffix,
-            form=form,
-            windowing=windowing,
-            length=length,
-            specials=[list(vocab.prefix), list(vocab.suffix)],
-            separator=vocab.eos if separated else None,
-            pad=vocab.eos or 0,
-            token_dtype=options.get("token_dtype") or narrowest,
-            vocabulary=vocab.digest,
-            added_bos=vocab.bos if vocab.bos in vocab.prefix[-1:] else None,
+    if is_stream:
+        tokens = source_stream(run, source, tokenizer, reading, vocab, plain_specials=plain)
+    else:
+        examples, reward = form != "text", form == "reward"
+        tokens = document_tokens(
+            run, source, tokenizer, reading, examples=examples, plain_specials=plain, reward_model=reward
         )
-
-    with runner.feeding(write if form == "text" else None):
-        if is_stream:
-            tokens = source_stream(runner, source, tokenizer, reading, vocab, plain_specials=plain)
-        else:
-            examples, reward = form != "text", form == "reward"
-            tokens = document_tokens(
-                runner, source, tokenizer, reading, examples=examples, plain_specials=plain, reward_model=reward
-            )
     separated = has_separators and tokens.documents is not None and tokens.documents.count > 1
     if separated and vocab.eos is None:
         raise InputError(f"{tokenizer.name} has no EOS to put between documents. Write .parquet, which has rows.")
@@ -143,5 +110,18 @@ def _token_file(
     if form == "responses":
         as_scored = pick({**options, "length": length}, ScoreOptions)
         data = EvalData(source=source, tokenizer=tokenizer, options=as_scored, reading=reading)
-        windowing = data.windowing(runner, vocab, tokens)
-    return runner(write(tokens.chunks, separated, windowing)), tokens.columns
+        windowing = data.windowing(run, vocab, tokens)
+    call = write_token_file(
+        tokens=tokens.chunks,
+        suffix=suffix,
+        form=form,
+        windowing=windowing,
+        length=length,
+        specials=[list(vocab.prefix), list(vocab.suffix)],
+        separator=vocab.eos if separated else None,
+        pad=vocab.eos or 0,
+        token_dtype=options.get("token_dtype") or narrowest,
+        vocabulary=vocab.digest,
+        added_bos=vocab.bos if vocab.bos in vocab.prefix[-1:] else None,
+    )
+    return run.step(call), tokens.columns

@@ -1,18 +1,16 @@
 """What a user should know where llama.cpp would feed a model other ids than those that it was scored on."""
 
 from lossbook.flows.pipelines.windows import EvalData, Windows
-from lossbook.flows.runner import Runner
+from lossbook.flows.run import Run
 from lossbook.store.errors import InputError
 from lossbook.tasks.models.locate import ModelFiles
 from lossbook.tasks.steps.tokenizer_check import check_tokenizer
 
 
-def tokenizer_warnings(runner: Runner, model: ModelFiles, data: EvalData, windows: Windows) -> list[str]:
+def tokenizer_warnings(run: Run, model: ModelFiles, data: EvalData, windows: Windows) -> list[str]:
     if data.ids:
         return []
-    record = runner(check_tokenizer(shard=windows.record.pieces[0], tokenizer=data.tokenizer, model=model))
-    if record.pending:
-        return []
+    record = run.step(check_tokenizer(shard=windows.record.pieces[0], tokenizer=data.tokenizer, model=model))
     facts, found, name = record.facts, [], data.tokenizer.name
     if facts.get("failed"):
         return [f"{model.name}: llama.cpp's tokenizer fails on the start of the data, so the ids were not checked."]

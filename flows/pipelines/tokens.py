@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lossbook.flows.pipelines.examples import example_tokens, template_notes
-from lossbook.flows.runner import Runner
+from lossbook.flows.run import Run
 from lossbook.store.artifacts import Stored
 from lossbook.store.records import Record
 from lossbook.store.steps import Call
@@ -23,22 +23,22 @@ Columns = dict[str, list[str]] | None  # those that made the text, or the prompt
 
 @dataclass(frozen=True, kw_only=True)
 class Vocabulary:
-    """What is known of a tokenizer without loading it. In a plan, the defaults stand in until it has been loaded."""
+    """What is known of a tokenizer without loading it."""
 
     table: Stored
-    digest: str = ""
-    size: int = 0
-    bos: int | None = 0
-    eos: int | None = 0
-    prefix: Sequence[int] = ()  # the default special tokens
-    suffix: Sequence[int] = ()
-    cuttable: bool = True
+    digest: str
+    size: int
+    bos: int | None
+    eos: int | None
+    prefix: Sequence[int]  # the default special tokens
+    suffix: Sequence[int]
+    cuttable: bool
 
 
-def vocabulary_of(runner: Runner, tokenizer: TokenizerFiles) -> Vocabulary:
-    record = runner(vocabulary(tokenizer=tokenizer))
+def vocabulary_of(run: Run, tokenizer: TokenizerFiles) -> Vocabulary:
+    record = run.step(vocabulary(tokenizer=tokenizer))
     for note in record.details.get("notes", ()):
-        runner.note(f"{tokenizer.name}: {note}")
+        run.warn(f"{tokenizer.name}: {note}")
     return Vocabulary(table=record.output, **record.facts)
 
 
@@ -56,7 +56,7 @@ class Tokenized:
 
 
 def document_tokens(
-    runner: Runner,
+    run: Run,
     source: Source,
     tokenizer: TokenizerFiles,
     reading: Reading,
@@ -68,22 +68,22 @@ def document_tokens(
     detokenize: str | None = None,
 ) -> Tokenized:
     """Tokenize each document, or each SFT example, on its own."""
-    text = runner(read(source=source, reading=reading, exchanges=examples, limit=limit, detokenize=detokenize))
-    runner.note(*reading_notes(source.name, text.facts))
+    text = run.step(read(source=source, reading=reading, exchanges=examples, limit=limit, detokenize=detokenize))
+    run.warn(*reading_notes(source.name, text.facts))
     chunks, plain = text.pieces, plain_specials
     if not examples:
-        records = runner.each(tokenize(chunks=chunks, tokenizer=tokenizer, plain_specials=plain))
+        records = run.steps(tokenize(chunks=chunks, tokenizer=tokenizer, plain_specials=plain))
         return Tokenized([record.output for record in records], True, text.output, text.facts["columns"])
     call = tokenize_exchanges(
         chunks=chunks, tokenizer=tokenizer, plain_specials=plain, reward_model=reward_model, skip_bad=reading.skip_bad
     )
-    records = example_tokens(runner, source.name, call)
-    runner.note(*template_notes(source.name, chunks, records))
+    records = example_tokens(run, source.name, call)
+    run.warn(*template_notes(source.name, chunks, records))
     return Tokenized([record.output for record in records], True, text.output, text.facts["columns"])
 
 
 def source_stream(
-    runner: Runner,
+    run: Run,
     source: Source,
     tokenizer: TokenizerFiles,
     reading: Reading,
@@ -98,11 +98,11 @@ def source_stream(
     def head(chunks: int | None) -> Call:
         return read_stream(source=source, reading=reading, cut=vocab.cuttable, chunks=chunks, **cleaning)
 
-    return stream_tokens(runner, source.name, head, tokenizer, plain_specials=plain_specials, needed=needed)
+    return stream_tokens(run, source.name, head, tokenizer, plain_specials=plain_specials, needed=needed)
 
 
 def stream_tokens(
-    runner: Runner,
+    run: Run,
     name: str,
     head: Callable[[int | None], Call],
     tokenizer: TokenizerFiles,
@@ -114,20 +114,18 @@ def stream_tokens(
 
     def tokenized(texts: list[Stored], start: int) -> list[Record]:
         first = [start + index == 0 for index in range(len(texts))]
-        return runner.each(
-            tokenize_stream(chunks=texts, first=first, tokenizer=tokenizer, plain_specials=plain_specials)
-        )
+        return run.steps(tokenize_stream(chunks=texts, first=first, tokenizer=tokenizer, plain_specials=plain_specials))
 
     def read_head(chunks: int | None) -> Record:
-        record = runner(call := head(chunks))
+        record = run.step(call := head(chunks))
         # Where to cut text with no ASCII words depends on the tokenizer.
-        return runner(call.step(**call.arguments | {"tokenizer": tokenizer})) if record.facts.get("uncut") else record
+        return run.step(call.step(**call.arguments | {"tokenizer": tokenizer})) if record.facts.get("uncut") else record
 
-    return head_tokens(runner, name, read_head, tokenized, needed)
+    return head_tokens(run, name, read_head, tokenized, needed)
 
 
 def head_tokens(
-    runner: Runner,
+    run: Run,
     name: str,
     head: Callable[[int | None], Record],
     tokenized: Callable[[list[Stored], int], list[Record]],
@@ -152,10 +150,6 @@ def head_tokens(
             more = math.ceil((needed - have) * len(chunks) / have) if have else 1
         records = tokenized(text.pieces[len(chunks) : len(chunks) + more], len(chunks))
         chunks += [record.output for record in records]
-        if any(record.pending for record in records):
-            if limit and not text.facts["complete"]:
-                head(limit * 4)  # a plan cannot tell whether these will be enough
-            break
-    runner.note(*reading_notes(name, text.facts))
+    run.warn(*reading_notes(name, text.facts))
     complete = text.facts["complete"] and len(chunks) == len(text.pieces)
     return Tokenized(chunks, complete, columns=text.facts.get("columns"))

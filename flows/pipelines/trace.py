@@ -1,15 +1,16 @@
 """`trace`: exactly which tokens of one document count, and what each costs."""
 
-from collections.abc import Iterator
 from typing import Any
 
+from lossbook.flows.execute import pipeline
 from lossbook.flows.inputs import Inputs
-from lossbook.flows.options.groups import Spec, TraceOptions, check_least, checked
+from lossbook.flows.options.groups import Spec, TraceOptions, check_least
+from lossbook.flows.outcome import Outcome
 from lossbook.flows.pipelines.scores import Evaluation, data_for, placement_of
 from lossbook.flows.pipelines.tokens import vocabulary_of
 from lossbook.flows.pipelines.windows import EvalData
-from lossbook.flows.request import Outcome, Request
-from lossbook.flows.runner import Job, Runner
+from lossbook.flows.run import Run
+from lossbook.flows.run_file import Deliver
 from lossbook.store.errors import InputError
 from lossbook.store.keys import digest_of
 from lossbook.store.runs import Entry
@@ -19,45 +20,44 @@ from lossbook.tasks.sources.locate import Source
 from lossbook.tasks.steps.traces import trace
 
 
-def trace_request(model: Spec | ModelFiles | None, data: Spec | Source, *, index: int = 0, **given: Any) -> Request:
+@pipeline("trace", TraceOptions)
+def trace_pipeline(
+    run: Run, options: TraceOptions, model: Spec | ModelFiles | None, data: Spec | Source, index: int = 0
+) -> Deliver:
     """With no model, the option `tokenizer` alone decides the positions."""
     check_least("index", index, 0)
-    options = checked(given | {"limit": index + 1}, TraceOptions)
+    inputs, options = run.inputs, {**options, "limit": index + 1}
+    source, files = inputs.source(data), _model_or_tokenizer(inputs, model, options.get("tokenizer"))
+    if isinstance(files, ModelFiles):
+        traced = data_for(inputs, files, source, options)
+        evaluation = Evaluation.of(files, traced, options)
+        arguments, engine = evaluation.engine_arguments, evaluation.engine.name
+        run.note(*evaluation.unused_notes)
+    else:
+        traced = EvalData.resolve(source, files, options, model=files.name, context=None)
+        arguments, engine = {"model": None, "dtype": None, "placement": placement_of(options)}, None
 
-    def jobs(inputs: Inputs) -> Iterator[Job]:
-        source, files = inputs.source(data), _model_or_tokenizer(inputs, model, options.get("tokenizer"))
-        if isinstance(files, ModelFiles):
-            traced = data_for(inputs, files, source, options)
-            evaluation = Evaluation.of(files, traced, options)
-            how, engine = evaluation.how, evaluation.engine.name
-            inputs.notes += evaluation.unused_notes
-        else:
-            traced = EvalData.resolve(source, files, options, model=files.name, context=None)
-            how = {"model": None, "dtype": None, "placement": placement_of(options)}
-            engine = None
-
-        def work(runner: Runner) -> list[Entry]:
-            vocab = vocabulary_of(runner, traced.tokenizer)
-            tokens = traced.tokens(runner, vocab)
-            trim = (traced.tokenizer.unpadded or vocab.size) if options.get("trim_vocab") else None
-            windowing = traced.windowing(runner, vocab, tokens)
-            record = runner(
-                trace(tokens=tokens.chunks, vocabulary=vocab.table, windowing=windowing, index=index, trim=trim, **how)
+    def work() -> None:
+        vocab = vocabulary_of(run, traced.tokenizer)
+        tokens, trim = traced.tokens(run, vocab), traced.trim(vocab)
+        windowing = traced.windowing(run, vocab, tokens)
+        record = run.step(
+            trace(
+                tokens=tokens.chunks, vocabulary=vocab.table, windowing=windowing, index=index, trim=trim, **arguments
             )
-            runner.need(record.output)
-            for note in record.facts.get("notes") or ():
-                runner.note(f"{files.name}: {note}")
-            if engine == TRANSFORMERS and trim:
-                runner.note("The model's own loss is over all its logits, so --trim-vocab makes the two differ.")
-            body = {"protocol": windowing.protocol, "length": windowing.length, "index": index}
-            body |= {"columns": tokens.columns or None, "engine": engine}
-            slot = digest_of(["trace", record.key])
-            return [Entry(kind="trace", slot=slot, digest=record.output.digest, record_id=record.id, body=body)]
+        )
+        run.need(record.output)
+        for note in record.facts.get("notes") or ():
+            run.warn(f"{files.name}: {note}")
+        if engine == TRANSFORMERS and trim:
+            run.warn("The model's own loss is over all its logits, so --trim-vocab makes the two differ.")
+        body = {"protocol": windowing.protocol, "length": windowing.length, "index": index}
+        body |= {"columns": tokens.columns or None, "engine": engine}
+        slot = digest_of(["trace", record.key])
+        run.add(Entry(kind="trace", slot=slot, digest=record.output.digest, record_id=record.id, body=body))
 
-        yield Job(label=f"{source.name}, index {index}", work=work)
-
-    arguments = {"model": model, "data": data, "index": index}
-    return Request(command="trace", options=options, arguments=arguments, jobs=jobs, deliver=_positions)
+    run.job(f"{source.name}, index {index}", work)
+    return _positions
 
 
 def _positions(outcome: Outcome) -> list[dict[str, Any]]:

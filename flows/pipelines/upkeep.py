@@ -4,11 +4,10 @@ from pathlib import Path
 
 from lossbook.catalog.lookups import score_named
 from lossbook.catalog.publish import publish
-from lossbook.flows.inputs import Inputs
-from lossbook.flows.options.groups import Spec
+from lossbook.flows.execute import pipeline
+from lossbook.flows.options.groups import StoreOptions
 from lossbook.flows.quantities import parse_duration, parse_size
-from lossbook.flows.request import Request
-from lossbook.flows.runner import Job
+from lossbook.flows.run import Run
 from lossbook.store.artifacts import Stored
 from lossbook.store.errors import InputError
 from lossbook.store.folder import DEFAULT_NAME, Store
@@ -68,11 +67,8 @@ def merge(store: Store, folder: Path) -> Merged:
     return merged
 
 
-def forget_request(score_id: str, store: Spec | None) -> Request:
-    def jobs(inputs: Inputs) -> list[Job]:
-        found = score_named(inputs.store, score_id)
-        slot = digest_of(["forget", found["score_id"]])
-        entry = Entry(kind="forget", slot=slot, digest=found["score_id"], body=found)
-        return [Job(label=f"forget {score_id}", work=lambda _: [entry])]
-
-    return Request(command="forget", options={"store": store}, jobs=jobs)
+@pipeline("forget", StoreOptions)
+def forget_pipeline(run: Run, options: StoreOptions, score_id: str) -> None:
+    found = score_named(run.inputs.store, score_id)
+    entry = Entry(kind="forget", slot=digest_of(["forget", found["score_id"]]), digest=found["score_id"], body=found)
+    run.job(f"forget {score_id}", lambda: run.add(entry))

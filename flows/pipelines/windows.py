@@ -1,9 +1,8 @@
 """From a source and the scoring options to windows: the part of a score that does not depend on the weights."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from lossbook.flows.options.groups import ReadOptions, ScoreOptions, TraceOptions, pick
@@ -16,12 +15,11 @@ from lossbook.flows.pipelines.tokens import (
     source_stream,
     vocabulary_of,
 )
-from lossbook.flows.runner import Runner
+from lossbook.flows.run import Run
 from lossbook.store.artifacts import Stored
 from lossbook.store.errors import InputError
 from lossbook.store.keys import digest_of
 from lossbook.store.records import Record
-from lossbook.store.steps import Call
 from lossbook.tasks.engines.scorer import BadWindowError
 from lossbook.tasks.models.locate import TokenizerFiles
 from lossbook.tasks.scoring.protocols import PROTOCOLS, Protocol, Windowing
@@ -30,9 +28,6 @@ from lossbook.tasks.sources.locate import Source
 from lossbook.tasks.sources.options import Reading
 from lossbook.tasks.sources.tokenized import TokenFile, token_file
 from lossbook.tasks.steps.windows import SHARD_TOKENS, cut_windows
-
-MIN_OVERLAPPED = 64  # bytes of source for each token of a shard; with less, there is not a task's worth of shards
-Pass = Callable[[list[Stored], Vocabulary, int | None], object]
 
 
 @dataclass(frozen=True)
@@ -48,7 +43,7 @@ class Windows:
         return digest_of([self.record.facts["digest"], self.trim])[:12]
 
     @contextlib.contextmanager
-    def naming_a_bad_one(self, runner: Runner) -> Iterator[None]:
+    def naming_a_bad_one(self, run: Run) -> Iterator[None]:
         """For a model's pass over the shards."""
         try:
             yield
@@ -56,7 +51,7 @@ class Windows:
             from lossbook.tasks.scoring.shards import place_of
 
             message, shard, index = error.args
-            where = place_of(runner.cache.store, self.record.output, self.record.pieces, shard, index)
+            where = place_of(run.cache.store, self.record.output, self.record.pieces, shard, index)
             raise InputError(f"In {where}: {message}") from None
 
 
@@ -138,40 +133,27 @@ class EvalData:
     def inputs(self) -> list[Source | TokenFile | TokenizerFiles]:
         return [self.ids or self.source, self.tokenizer]
 
-    def windows(self, runner: Runner, use: Pass | None = None) -> Windows:
-        """`use(shards, vocabulary, trim)` is the model's pass that will follow. It may start on the first shards."""
-        vocab = vocabulary_of(runner, self.tokenizer)
-        trim = (self.tokenizer.unpadded or vocab.size) if self.options.get("trim_vocab", False) else None
-        if use is None or 0 < self.source.size < MIN_OVERLAPPED * self._shard_tokens:
-            return self._windows(vocab, trim, runner)
-        return runner.alongside(partial(self._windows, vocab, trim), lambda shards: use(shards, vocab, trim))
-
-    def _windows(self, vocab: Vocabulary, trim: int | None, runner: Runner) -> Windows:
-        def cut(chunks: list[Stored], complete: bool = True) -> Call:
-            windowing = self.windowing(runner, vocab, Tokenized(chunks, complete))
-            return cut_windows(tokens=chunks, windowing=windowing, shard_tokens=self._shard_tokens)
-
-        with runner.feeding(None if self._needed else cut):  # the head of a stream is tokenized in several goes
-            tokens = self.tokens(runner, vocab)
-        record = runner(call := cut(tokens.chunks, tokens.complete))
-        if not record.pending:
-            windowing = call.arguments["windowing"]
-            self._review(runner, record.facts, tokens.count + len(windowing.prefix) + len(windowing.suffix))
+    def windows(self, run: Run) -> Windows:
+        vocab = vocabulary_of(run, self.tokenizer)
+        tokens = self.tokens(run, vocab)
+        windowing, shard_tokens = self.windowing(run, vocab, tokens), self.options.get("shard_tokens") or SHARD_TOKENS
+        record = run.step(cut_windows(tokens=tokens.chunks, windowing=windowing, shard_tokens=shard_tokens))
+        self._review(run, record.facts, tokens.count + len(windowing.prefix) + len(windowing.suffix))
         documents = None if self.protocol.reads == "stream" else tokens.documents
-        return Windows(record, vocab, documents, trim, tokens.columns)
+        return Windows(record, vocab, documents, self.trim(vocab), tokens.columns)
 
-    @property
-    def _shard_tokens(self) -> int:
-        return self.options.get("shard_tokens") or SHARD_TOKENS
+    def trim(self, vocab: Vocabulary) -> int | None:
+        """How many ids the softmax is over, unless that is all of the model's."""
+        return (self.tokenizer.unpadded or vocab.size) if self.options.get("trim_vocab", False) else None
 
-    def tokens(self, runner: Runner, vocab: Vocabulary) -> Tokenized:
+    def tokens(self, run: Run, vocab: Vocabulary) -> Tokenized:
         source, options, protocol = self.source, self.options, self.protocol
         if self.ids:
-            return self._from_token_file(runner, self.ids, vocab)
+            return self._from_token_file(run, self.ids, vocab)
         plain = options.get("plain_specials", False) or protocol.plain_specials
         if protocol.reads == "stream":
             return source_stream(
-                runner,
+                run,
                 source,
                 self.tokenizer,
                 self.reading,
@@ -182,7 +164,7 @@ class EvalData:
                 drop_final_newline=protocol.drop_final_newline,
             )
         return document_tokens(
-            runner,
+            run,
             source,
             self.tokenizer,
             self.reading,
@@ -192,14 +174,14 @@ class EvalData:
             detokenize=options.get("detokenize"),
         )
 
-    def windowing(self, runner: Runner, vocab: Vocabulary, tokens: Tokenized) -> Windowing:
+    def windowing(self, run: Run, vocab: Vocabulary, tokens: Tokenized) -> Windowing:
         options, name = self.options, self.tokenizer.name
         bos = vocab.eos if vocab.bos is None else vocab.bos
         if options.get("bos", False) or options.get("protocol") == "rolling":
             if bos is None:
                 raise InputError(f"{name} has neither BOS nor EOS to start with. Use --protocol documents, no --bos.")
             if vocab.bos is None:
-                runner.note(f"{name} has no BOS, so EOS (id {bos}) stands in for it.")
+                run.warn(f"{name} has no BOS, so EOS (id {bos}) stands in for it.")
         if options.get("eos", False) and vocab.eos is None:
             raise InputError(f"{name} has no EOS token. Drop --eos.")
         as_it_stands = self.ids is not None
@@ -224,10 +206,10 @@ class EvalData:
             return None
         return (limit - 1) * (self.options.get("stride") or length) + length
 
-    def _from_token_file(self, runner: Runner, ids: TokenFile, vocab: Vocabulary) -> Tokenized:
+    def _from_token_file(self, run: Run, ids: TokenFile, vocab: Vocabulary) -> Tokenized:
         by_document = self.protocol.reads != "stream"
         record = token_file_tokens(
-            runner,
+            run,
             ids,
             vocab,
             self.reading,
@@ -239,14 +221,14 @@ class EvalData:
         if record.facts["mask_problem"]:
             raise InputError(record.facts["mask_problem"])
         if ids.is_flat and ids.has_documents and not by_document:
-            runner.note(f"{ids.name}: its documents are scored as one stream. --protocol documents scores each alone.")
-        if self.protocol.reads == "examples" and not (record.pending or record.facts["labelled"]):
+            run.warn(f"{ids.name}: its documents are scored as one stream. --protocol documents scores each alone.")
+        if self.protocol.reads == "examples" and not record.facts["labelled"]:
             raise InputError(
                 f"{self.source.name} has no labels or mask, so nothing marks the responses. Drop --protocol."
             )
         return Tokenized(record.pieces, True, record.output, record.facts["columns"])
 
-    def _review(self, runner: Runner, facts: dict[str, Any], tokens: int) -> None:
+    def _review(self, run: Run, facts: dict[str, Any], tokens: int) -> None:
         name, length = self.source.name, self.options.get("length")
         dropped = [counted(count, "{row|rows} " + reason) for reason, count in facts["dropped"].items()]
         if not facts["tokens"]:
@@ -258,11 +240,11 @@ class EvalData:
                 "Give more text or a smaller --length, or use --protocol documents."
             )
         if dropped:
-            runner.note(f"{name}: dropped {' and '.join(dropped)}.")
+            run.warn(f"{name}: dropped {' and '.join(dropped)}.")
         if facts["truncated"]:
-            runner.note(
+            run.warn(
                 f"{name}: {facts['truncated']:,} of {facts['documents']:,} documents were cut to {length:,} tokens."
             )
         if facts["double_bos"]:
             doubled = counted(facts["double_bos"], "{window starts|windows start}")
-            runner.note(f"{name}: {doubled} with two BOS tokens. --bos keeps only one.")
+            run.warn(f"{name}: {doubled} with two BOS tokens. --bos keeps only one.")

@@ -4,7 +4,7 @@ from typing import Any
 
 from lossbook.flows.options.groups import Spec
 from lossbook.flows.project.file import FILE_NAME, read_project
-from lossbook.flows.project.jobs import from_folder, project_path, run_requests, run_table
+from lossbook.flows.project.opening import from_folder, project_path, run_requests, run_table
 from lossbook.flows.trust import require_trust
 
 

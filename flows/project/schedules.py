@@ -22,12 +22,12 @@ from prefect.types.entrypoint import EntrypointType
 
 from lossbook.flows.backends import server
 from lossbook.flows.backends.dead_runs import mark_crashed, unfinished_runs
+from lossbook.flows.options.groups import Spec
 from lossbook.flows.outputs import Paths
-from lossbook.flows.project.file import Schedule, read_project
-from lossbook.flows.project.jobs import project_path, project_request
+from lossbook.flows.project.file import Schedule
+from lossbook.flows.project.opening import open_project, project_path
 from lossbook.flows.project.paths import add_paths
 from lossbook.flows.quantities import parse_duration
-from lossbook.flows.request import Request
 from lossbook.store.errors import InputError
 from lossbook.store.folder import Store
 from lossbook.store.keys import digest_of
@@ -41,10 +41,10 @@ START_TIME = timedelta(minutes=5)  # at most, for a run's process
 def serve_project(flow: Flow[..., Any], path: Path, options: dict[str, Any], announce: Callable[[str], None]) -> None:
     """Until Ctrl-C or SIGTERM, which pause the schedules."""
     file = project_path(path)
-    request, project = project_request(file, **options), read_project(file)
+    project, in_force = open_project(file, options)
     if not (schedules := project.schedules):
         raise InputError(f'{file.name} has no schedules. Add one, such as [schedules.nightly] with cron = "0 3 * * *".')
-    store = Store.find(request.options.get("store"), start=file.parent)
+    store = Store.find(in_force.get("store"), start=file.parent)
     add_paths(paths := Paths(store, file.parent), project, file)
     paths.check()  # now, while somebody is watching
     options = {name: value for name, value in options.items() if value} | {"store": str(store.root)}
@@ -96,12 +96,12 @@ def is_scheduled(file: Path) -> bool:
 
 
 @contextlib.contextmanager
-def turn(request: Request) -> Iterator[None]:
+def turn(file: Path, store: Spec | None) -> Iterator[None]:
     """A served run holds its schedule's lock. It shows that the run is alive, and no fault of Prefect's can lift it."""
     with contextlib.ExitStack() as stack:
-        if name := _served_as(request.arguments["project"]):
-            store = Store.find(request.options.get("store"), start=request.base).create()
-            stack.enter_context(store.lock(_lock_of(name), waiting_for="this schedule's last run", keep=True))
+        if name := _served_as(file):
+            found = Store.find(store, start=file.parent).create()
+            stack.enter_context(found.lock(_lock_of(name), waiting_for="this schedule's last run", keep=True))
         yield
 
 

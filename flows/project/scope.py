@@ -1,35 +1,42 @@
 """What the names in a project file stand for, in one run."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from lossbook.flows.inputs import Inputs
-from lossbook.flows.options.groups import ReadOptions, StepOptions, TraceOptions, pick
+from lossbook.flows.options.groups import EvalOptions, ReadOptions, StepOptions, pick
 from lossbook.flows.options.quantizers import RunProjectOptions
-from lossbook.flows.pipelines.quantize import Order
+from lossbook.flows.pipelines.quantize import QuantizationJob
 from lossbook.flows.pipelines.scores import at_step, data_for
 from lossbook.flows.pipelines.windows import EvalData
 from lossbook.flows.project.file import Project
 from lossbook.flows.project.models import Found, find_models
-from lossbook.flows.runner import Job, Runner
-from lossbook.store.errors import InputError, LossbookError
-from lossbook.store.runs import Entry
+from lossbook.flows.run import Run
+from lossbook.store.errors import InputError
 from lossbook.tasks.models.locate import ModelFiles
 from lossbook.tasks.sources.locate import Source
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 
 @dataclass(frozen=True)
 class Scope:
-    """What cannot be resolved becomes a job that fails, so that it stops nothing else."""
+    """What cannot be found is a failure of the run, and stops nothing else."""
 
+    run: Run
     project: Project
-    inputs: Inputs
     options: RunProjectOptions
     may_wait: bool
     models: dict[str, Found] = field(default_factory=dict)  # by the keys of [models] and [quantizations]
-    orders: dict[str, Order] = field(default_factory=dict)  # of the quantizations that can be made
-    failed: list[Job] = field(default_factory=list)
+    made: dict[str, QuantizationJob] = field(default_factory=dict)  # the quantizations that can be made
+
+    @property
+    def inputs(self) -> Inputs:
+        return self.run.inputs
 
     def add_model(self, key: str) -> None:
         project, model = self.project, self.project.models[key]
@@ -41,16 +48,25 @@ class Scope:
         found = find_models(self.inputs, key, model.path, needs_tokenizer=needs_tokenizer, may_wait=self.may_wait)
         if found.is_empty:
             self.inputs.notes.append(f"models.{key}: nothing matches {model.path} yet.")
-        for one, error in found.failed.items():
-            self.fail(error, f"models.{key}", model=one)
+        for (name, origin), error in found.failed.items():
+            if isinstance(error, InputError):
+                self.run.unusable.name(name, origin, str(error))
+            self.run.fail(error)
         try:
             self.models[key] = replace(found, ready=at_step(found.ready, pick(model.options, StepOptions)))
         except InputError as error:
-            self.fail(InputError(f"models.{key}: {error}"))
+            self.run.fail(InputError(f"models.{key}: {error}"))
             self.models[key] = replace(found, ready=[], waiting=[key])
 
-    def chosen(self, keys: list[str] | None) -> list[ModelFiles]:
-        return [model for key in (self.models if keys is None else keys) for model in self.models[key].ready]
+    def given(self, keys: list[str]) -> list[ModelFiles]:
+        """The models that these keys of [models] stand for."""
+        return [model for key in keys for model in self.models[key].ready]
+
+    def lazy_models(self, key: str) -> list[tuple[str, Callable[[], ModelFiles]]]:
+        """The name of each model of a key, and how a job gets it."""
+        if key in self.made:
+            return [(key, partial(self.made[key].model, self.run))]
+        return [(model.name, partial(self.inputs.model, model)) for model in self.models[key].ready]
 
     def references(self, table: Any) -> list[str]:
         """The keys that may be a comparison's reference: with a keyword, those of its own models."""
@@ -77,22 +93,21 @@ class Scope:
 
     def eval_data(self, table: Any, model: ModelFiles, data: str) -> EvalData:
         source, options = self.scoring(table, data)
-        return data_for(self.inputs, model, source, pick(options, TraceOptions))
+        return data_for(self.inputs, model, source, pick(options, EvalOptions))
 
-    def attempt(self, make: Callable[..., list[Job]], *arguments: Any) -> list[Job]:
-        """The jobs that `make` gives for this scope, or none."""
+    def each(self, function: Callable[["Scope", T], U | None], items: Iterable[T]) -> list[U]:
+        """What the function gives for those of the items that it does not refuse."""
+        found = []
+        for item in items:
+            with self.run.tolerating():
+                found.append(function(self, item))
+        return [one for one in found if one is not None]
+
+    @contextlib.contextmanager
+    def blaming(self, model: ModelFiles) -> Iterator[None]:
+        """A refusal within the block puts the model in the view `failures`."""
         try:
-            return make(self, *arguments)
-        except LossbookError as error:
-            self.fail(error)
-            return []
-
-    def fail(self, error: LossbookError, label: str = "project", *, model: tuple[str, str] | None = None) -> None:
-        """`model` is the name and origin of the one at fault, if any."""
-
-        def work(runner: Runner) -> list[Entry]:
-            if model and isinstance(error, InputError):
-                runner.unusable.name(*model, str(error))
-            raise error
-
-        self.failed.append(Job(label=label, work=work))
+            yield
+        except InputError as error:
+            self.run.unusable.name(model.name, model.origin, str(error))
+            raise

@@ -1,75 +1,79 @@
-"""A project's [[evaluations]], [[comparisons]] and [[filters]]."""
+"""A project's [[evaluations]] and [[comparisons]], model by model, so that each loads once."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from lossbook.flows.options.groups import CompareOptions, FilterOptions, pick
-from lossbook.flows.pipelines.compare import Comparison, as_reference, checkpoint_jobs, compared
-from lossbook.flows.pipelines.filter import filter_job
-from lossbook.flows.pipelines.gates import gated
+from lossbook.flows.options.groups import CompareOptions, pick
+from lossbook.flows.pipelines.comparisons import Baseline, as_reference, compared
+from lossbook.flows.pipelines.references import compare_checkpoints, keyword_of
 from lossbook.flows.pipelines.scores import Evaluation
-from lossbook.flows.project.quantizations import once_made
 from lossbook.flows.project.scope import Scope
-from lossbook.flows.runner import Job
-from lossbook.store.errors import InputError, LossbookError
+from lossbook.store.errors import InputError
 from lossbook.tasks.models.locate import ModelFiles
 
-
-def evaluation_jobs(scope: Scope, table: Any, model: ModelFiles, data: str) -> list[Job]:
-    if not (table.tokenizer or model.tokenizer):
-        error = InputError(f"{model.name} has no tokenizer files. Add them, or give the evaluation a tokenizer.")
-        scope.fail(error, model.name, model=(model.name, model.origin))
-        return []
-
-    def job_for(one: ModelFiles) -> Job:
-        evaluation = Evaluation.of(one, scope.eval_data(table, one, data), scope.options)
-        return gated(evaluation.job(), evaluation.data, table.options)
-
-    return [once_made(scope, model, job_for)]
+Model = Callable[[], ModelFiles]  # a quantization is asked for within the job that needs it, which can make it again
 
 
-def comparison_jobs(scope: Scope, table: Any, data: str) -> list[Job]:
-    """The reference's job comes first."""
-    references = scope.chosen([table.reference])
+def score_models(scope: Scope) -> None:
+    run, project = scope.run, scope.project
+    keywords = [keyword_of(scope.inputs, table.reference, project.models) for table in project.comparisons]
+    named = [table for table, keyword in zip(project.comparisons, keywords, strict=True) if not keyword]
+    baselines = scope.each(_baseline, [(table, data) for table in named for data in table.data])
+
+    tables: list[Any] = [*named, *project.evaluations]
+    in_turn = [table.reference for table in named]
+    in_turn += [key for table in tables for key in table.models or scope.models]
+    for key in dict.fromkeys(in_turn):
+        for name, model in scope.lazy_models(key):
+            # Its comparisons come first: they score it too.
+            for table, baseline in baselines:
+                if name == baseline.reference.model.name:
+                    run.job(baseline.reference.label, partial(baseline.prepare, run))
+                elif key in (table.models or scope.models):
+                    run.job(baseline.label(name), partial(_compare, scope, table, baseline, model))
+            for table in project.evaluations:
+                for data in table.data if key in (table.models or scope.models) else ():
+                    run.job(f"{name} on {data}", partial(_evaluate, scope, table, model, data))
+
+    for table, keyword in zip(project.comparisons, keywords, strict=True):
+        for data in table.data if keyword else ():
+            models, data_of = scope.given(scope.references(table)), partial(scope.eval_data, table, data=data)
+            compare_checkpoints(run, str(keyword), models, data_of, _options(scope, table))
+    scope.each(_require_models, project.scorings)
+
+
+def _options(scope: Scope, table: Any) -> CompareOptions:
+    return pick({**scope.options, **table.options}, CompareOptions)
+
+
+def _baseline(scope: Scope, asked: tuple[Any, str]) -> tuple[Any, Baseline] | None:
+    table, data = asked
+    references = scope.given([table.reference])
     if len(references) > 1:
         raise InputError(
             f"models.{table.reference} matches {len(references)} models, and a reference is one. Narrow it."
         )
     if not references:  # it has failed or waits, and has said so
-        return []
-    options = pick({**scope.options, **table.options}, CompareOptions)
-    reference, others = as_reference(references[0], scope.eval_data(table, references[0], data), options), []
-    for model in scope.chosen(table.models):
-        try:
-            others += [compared(model, reference, options)] if model.name != reference.model.name else []
-        except LossbookError as error:
-            scope.fail(error, model.name, model=(model.name, model.origin))
-    comparison = Comparison(reference, others, table.options)
-
-    def job_for(model: ModelFiles) -> Job:
-        return comparison.job(compared(model, reference, options))
-
-    return [comparison.reference_job(), *(once_made(scope, one.model, job_for) for one in others)]
+        return None
+    reference = as_reference(references[0], scope.eval_data(table, references[0], data), _options(scope, table))
+    return table, Baseline(reference, table.options)
 
 
-def keyword_jobs(scope: Scope, table: Any, keyword: str, data: str) -> list[Job]:
-    """Of a comparison with the `previous` or the `best` checkpoint."""
-    options, models = pick({**scope.options, **table.options}, CompareOptions), scope.chosen(scope.references(table))
-    return checkpoint_jobs(scope.inputs, keyword, models, partial(scope.eval_data, table, data=data), options)
+def _compare(scope: Scope, table: Any, baseline: Baseline, model: Model) -> None:
+    with scope.blaming(files := model()):
+        evaluation = compared(files, baseline.reference, _options(scope, table))
+    baseline.compare(scope.run, evaluation)
 
 
-def filter_jobs(scope: Scope, table: Any) -> list[Job]:
-    keys = [table.model, *filter(None, [table.reference])]
-    for key in keys:
-        if len(ready := scope.models[key].ready) > 1 or (scope.models[key].is_empty and not scope.may_wait):
-            raise InputError(f"models.{key} matches {len(ready)} models, and {table.out} is chosen by one. Correct it.")
-    if len(models := scope.chosen(keys)) < len(keys):  # one has failed or waits, and has said so
-        return []
-    source, options = scope.scoring(table, table.data)
-    return [filter_job(scope.inputs, models, source, table.out, pick({**scope.options, **options}, FilterOptions))]
+def _evaluate(scope: Scope, table: Any, model: Model, data: str) -> None:
+    with scope.blaming(files := model()):
+        if not (table.tokenizer or files.tokenizer):
+            raise InputError(f"{files.name} has no tokenizer files. Add them, or give the evaluation a tokenizer.")
+    Evaluation.of(files, scope.eval_data(table, files, data), scope.options).report(scope.run, table.options)
 
 
-def require_models(scope: Scope, table: Any) -> list[Job]:
+def _require_models(scope: Scope, table: Any) -> None:
     """A limit that no model was held to has not been met."""
     reference = getattr(table, "reference", None)
     reference = reference if reference in scope.models else None
@@ -81,4 +85,3 @@ def require_models(scope: Scope, table: Any) -> list[Job]:
         if scope.models[key].is_empty and not scope.may_wait:
             lost = "there is no reference to compare with" if key == reference else f"{limits} cannot be checked"
             raise InputError(f"models.{key}: nothing matches {scope.spec(key)}, so {lost}. Correct the path.")
-    return []

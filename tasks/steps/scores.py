@@ -55,10 +55,7 @@ def summarize(
     per_token: bool,
     engine: EngineSpec = DEFAULT_ENGINE,
 ) -> Output:
-    """A score: sums for each document or window, and as its piece the table of all its tokens.
-
-    It goes through `losses` once, in order, so it can follow the scoring.
-    """
+    """A score: sums for each document or window, and as its piece the table of all its tokens."""
     from lossbook.tasks.formats.tables import read_table
     from lossbook.tasks.scoring.sums import SUMMED, put_sums, token_table
 

@@ -1,19 +1,16 @@
-"""A job is its own plan: whatever a command runs, its dry run has named."""
+"""A dry run is the same pipeline, up to the first miss of each job."""
 
 import json
-import shutil
-import threading
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from lossbook.flows.pipelines.scores import Evaluation
-from lossbook.store import progress
-from lossbook.store.cache import Cache
 from lossbook.store.folder import Store
 from lossbook.store.records import all_records
 from lossbook.tasks.engines.scorer import EngineSpec
-from lossbook.tasks.scoring import losses
 
 import tiny
 
@@ -78,12 +75,12 @@ def write_data(project, seed):
 
 
 def run_as_planned(cli, command):
-    plan = cli.json(*command.split(), "--dry-run")["plan"]
+    planned = cli.json(*command.split(), "--dry-run")
     before = {record.id for record in all_records(Store.find())}
     cli(*command.split())
     ran = {record.step for record in all_records(Store.find()) if record.id not in before}
-    assert {one["step"] for one in plan if one["state"] == "would run"} <= ran
-    assert ran <= {one["step"] for one in plan if one["state"] != "cached"}
+    assert {one["step"] for one in planned["plan"] if one["state"] == "would run"} <= ran
+    assert bool(ran) == any(job["state"] != "cached" for job in planned["jobs"]) == bool(planned["steps"]["computed"])
     return ran
 
 
@@ -106,44 +103,54 @@ def test_what_runs_was_planned_before_and_after_an_edit(project, cli, monkeypatc
 def test_steps_that_run_again_because_gc_took_their_output_are_planned(project, cli):
     cli("eval", "alpha", "--data", "story.txt")
     cli("gc", "--older-than", "0")
+    (due,) = (one for one in cli.json("eval", "beta", "--data", "story.txt", "--dry-run")["plan"] if one["reason"])
+    assert (due["step"], due["reason"]) == ("read_stream", "gc took its output, which is needed now")
     assert {"read_stream", "cut_windows", "score"} <= run_as_planned(cli, "eval beta --data story.txt")
 
 
-def test_the_parts_of_a_recipe_are_built_side_by_side(project, cli, monkeypatch):
-    parts = "".join(f"[[part]]\nsource = '{name}'\nrows = 1\n" for name in ("story.txt", "docs.jsonl"))
-    (project / "two.toml").write_text(f"length = 8\n{parts}")
-    both, perform = threading.Barrier(2, timeout=60), Cache.perform
+def test_a_dry_run_has_a_line_for_each_job_and_counts_those_that_wait(project, cli):
+    Path("tool.py").write_text(
+        "import shutil, sys\n"
+        "shutil.copytree('beta', sys.argv[1], dirs_exist_ok=True)\n"
+        "open(sys.argv[1] + '/config.json', 'a').write(' ' * len(open(sys.argv[2], 'rb').read()))"
+    )
+    Path("mix.toml").write_text("length = 8\n[[part]]\nsource = 'docs.jsonl'\nrows = 2")
+    Path("lossbook.toml").write_text(
+        f"""
+        datasets = {{ docs = "docs.jsonl", story = "story.txt" }}
+        models.base = "alpha"
+        calibrations.set = {{ recipe = "mix.toml", tokenizer = "base" }}
+        comparisons = [{{ reference = "base", data = ["docs", "story"], limit = 1 }}]
+        [quantizations.q]
+        base = "base"
+        with = "command"
+        scheme = "s"
+        calibration = "set"
+        command = ["{sys.executable}", "tool.py", "{{out}}", "{{calibration}}", "{{base}}"]
+        """
+    )
+    cli("run", "--allow-commands")
+    assert cli("run", "--allow-commands", "--dry-run").out.endswith("Dry run: 0 of 6 jobs due; 6 cached.\n")
+    Path("mix.toml").write_text(Path("mix.toml").read_text().replace("rows = 2", "rows = 3"))
+    lines = [" ".join(line.split()) for line in cli("run", "--allow-commands", "--dry-run").out.splitlines()]
+    assert lines[2:] == [
+        "set due the recipe changed",
+        "quantize q waiting for set",
+        "base on docs cached",
+        "base on story cached",
+        "q against base on docs waiting for set",
+        "q against base on story waiting for set",
+        "",
+        "Dry run: 4 of 6 jobs due, 3 of them waiting for another; 2 cached.",
+    ]
 
-    def meeting(cache, calls):
-        if calls[0].step.name == "read_part":
-            both.wait()
-        return perform(cache, calls)
 
-    monkeypatch.setattr(Cache, "perform", meeting)
-    assert cli.json("calib", "two.toml", "--tokenizer", "alpha")["results"][0]["rows"] == 2
-
-
-def test_the_next_models_tokens_are_made_while_a_model_scores(project, cli, monkeypatch):
-    tiny.make_model(project / "other", tokenizer=tiny.make_tokenizer(bos=None, eos=None))
-    shutil.copy("beta/model.safetensors", "other")
-    steps, ready, perform, by_shard = [], threading.Event(), Cache.perform, losses.by_shard
-
-    def noting(cache, calls):
-        count = perform(cache, calls)
-        steps.append(calls[0].step.name)
-        if steps.count("tokenize_stream") == 2:
-            ready.set()
-        return count
-
-    def waiting(*given):
-        progress.advance(0)
-        assert ready.wait(60)
-        return by_shard(*given)
-
-    monkeypatch.setattr(Cache, "perform", noting)
-    monkeypatch.setattr(losses, "by_shard", waiting)
-    assert len(cli.json("eval", "alpha", "other", "--data", "story.txt")["results"]) == 2
-    assert steps.count("tokenize_stream") == 2 and "score" not in steps[: steps.index("tokenize_stream", 3)]
+def test_jobs_that_share_a_missing_step_each_say_what_changed_for_them(project, cli):
+    cli("eval", "alpha", "beta", "--data", "story.txt")
+    Path("story.txt").write_text(tiny.prose(300, 1))
+    planned = cli.json("eval", "alpha", "beta", "--data", "story.txt", "--dry-run")
+    assert [(job["state"], job["reason"]) for job in planned["jobs"]] == [("due", "the dataset changed")] * 2
+    assert planned["steps"]["computed"] == 1
 
 
 def test_a_score_id_covers_the_engine_and_its_settings(project, cli, monkeypatch):

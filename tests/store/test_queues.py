@@ -1,11 +1,10 @@
 import threading
-from concurrent.futures import CancelledError
 
 import pytest
 
 from lossbook.store.cache import MAX_UNWRITTEN, Cache
 from lossbook.store.folder import Store
-from lossbook.store.queues import Feed, read_ahead
+from lossbook.store.queues import read_ahead
 from lossbook.store.records import all_records
 from lossbook.store.steps import Output, step
 
@@ -101,16 +100,3 @@ def test_reading_keeps_a_bounded_lead_and_its_error_comes_in_its_turn():
             assert third.wait(60) and max(read) <= len(taken) + 2
             taken.append(value)
     assert taken == [number * number for number in range(7)]
-
-
-def test_a_cancelled_feed_never_looks_complete():
-    feed = Feed()
-    feed.add(1)
-    feed.add(2)
-    reader = iter(feed)
-    assert next(reader) == 1
-    feed.close()
-    assert list(feed) == [1, 2]
-    feed.close(cancel=True)
-    with pytest.raises(CancelledError):
-        next(reader)

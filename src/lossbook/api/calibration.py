@@ -1,7 +1,7 @@
 """`calibrate`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Unpack
 
@@ -9,8 +9,7 @@ from lossbook.api.calls import InMemory, outcome_of, typed
 from lossbook.api.display import Displayed
 from lossbook.flows.guest import as_guest
 from lossbook.flows.options.groups import CalibOptions, Spec, Tokenizer, check_least, listed
-from lossbook.flows.pipelines.calib import calib_request
-from lossbook.flows.request import Outcome
+from lossbook.flows.pipelines.calib import calib_pipeline
 from lossbook.store.exports import HeldObject
 
 if TYPE_CHECKING:
@@ -93,16 +92,11 @@ def calibrate(recipe: Spec, tokenizer: Tokenizer, **options: Unpack[CalibOptions
     out = options.get("out")
     target = Path(out).expanduser().absolute() if out else None
 
-    def hold(outcome: Outcome) -> HeldObject | None:
-        made = (outcome.record(result).output for result in outcome.of_kind("calibration"))
-        return next((HeldObject.of(outcome.store, artifact, copy=target) for artifact in made), None)
-
     with InMemory() as objects:
         given: dict[str, Any] = {**options, "overlap": list(map(objects.data, listed(options.get("overlap"))))}
         if (data := options.get("data")) is not None:
             given["data"] = objects.data(data)
-        request = calib_request(recipe, objects.tokenizer(tokenizer), hand_out=True, **given)
-        outcome = outcome_of(replace(request, deliver=hold))
+        outcome = outcome_of(calib_pipeline, recipe, objects.tokenizer(tokenizer), hand_out=True, **given)
     (result,), held = outcome.of_kind("calibration"), outcome.delivered
     found = typed(
         CalibrationSet, result, path=target or held.path, overlaps=[one.row for one in outcome.of_kind("overlap")]

@@ -5,7 +5,6 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -15,9 +14,8 @@ from transformers.trainer_callback import CallbackHandler
 
 from lossbook.api.calls import InMemory
 from lossbook.flows.options.groups import Data, StepOptions, TraceOptions, check_least, checked
-from lossbook.flows.pipelines.training import step_request
-from lossbook.flows.request import log
-from lossbook.flows.session import execute
+from lossbook.flows.outcome import log
+from lossbook.flows.pipelines.training import training_pipeline
 from lossbook.flows.terminal import visible
 from lossbook.store.errors import InputError
 from lossbook.tasks.models.in_memory import refuse_sharded
@@ -135,8 +133,7 @@ class LossbookCallback(TrainerCallback):
         with InMemory() as objects, _borrowed(parts["model"]):
             options = objects.options({**self._options, "tokenizer": getattr(tokenizer, "tokenizer", tokenizer)})
             model, at = objects.model(parts["model"], None), StepOptions(experiment=experiment, step=step)
-            request = partial(step_request, model, objects.data(data), folder, at, **options)
-            outcome = execute(request(prepare_only=prepare_only))
+            outcome = training_pipeline(model, objects.data(data), folder, at, prepare_only, **options)
         replace(outcome, notes=[note for note in outcome.notes if note not in self._told]).or_raise()
         self._told.update(outcome.notes)
         if prepare_only:

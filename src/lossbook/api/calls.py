@@ -1,4 +1,4 @@
-"""What the API's functions share: taking things in memory, running a request, and typing its rows."""
+"""What the API's functions share: taking things in memory, running a pipeline, and typing its rows."""
 
 import contextlib
 import os
@@ -8,10 +8,10 @@ from dataclasses import fields, replace
 from typing import Any, TypeVar
 
 from lossbook.catalog.results import Result
+from lossbook.flows.execute import Pipeline
 from lossbook.flows.guest import as_guest
 from lossbook.flows.options.groups import Data, Spec
-from lossbook.flows.request import Outcome, Request
-from lossbook.flows.session import execute
+from lossbook.flows.outcome import Outcome
 from lossbook.store.errors import InputError
 from lossbook.tasks.models.in_memory import model_in_memory, tokenizer_in_memory
 from lossbook.tasks.models.locate import ModelFiles, TokenizerFiles
@@ -54,10 +54,10 @@ class InMemory(contextlib.ExitStack):
         return files if self._names[files.name] == 1 else replace(files, name=f"{files.name} {self._names[files.name]}")
 
 
-def outcome_of(request: Request) -> Outcome:
-    if request.options.get("dry_run"):
+def outcome_of(pipeline: Pipeline, *arguments: Any, **options: Any) -> Outcome:
+    if options.get("dry_run"):
         raise InputError("A dry run has no result to return. Use --dry-run on the command line, or lossbook.run().")
-    return execute(request).or_raise()
+    return pipeline(*arguments, **options).or_raise()
 
 
 def typed(kind: type[T], result: Result, **more: Any) -> T:

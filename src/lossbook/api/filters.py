@@ -7,7 +7,7 @@ from lossbook.api.calls import InMemory, outcome_of
 from lossbook.api.display import Displayed
 from lossbook.api.scores import Model, Versions, models_of
 from lossbook.flows.options.groups import Data, FilterOptions, Spec
-from lossbook.flows.pipelines.filter import filter_request, selections_of
+from lossbook.flows.pipelines.filter import filter_pipeline, selections_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,5 +45,5 @@ def filter(
     """Write the rows that `keep`, `where` or the bounds choose. The options are those of `lossbook filter`."""
     with InMemory() as objects:
         first, *other = models_of(objects, [model] if reference is None else [model, reference], version)
-        outcome = outcome_of(filter_request(first, objects.data(data), out, *other, **objects.options(options)))
+        outcome = outcome_of(filter_pipeline, first, objects.data(data), out, *other, **objects.options(options))
     return Selection(**selections_of(outcome)[0])

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 from lossbook.api.calls import InMemory, outcome_of, typed
 from lossbook.api.display import Displayed
 from lossbook.flows.options.groups import RegisterOptions, Spec
-from lossbook.flows.pipelines.register import register_request
+from lossbook.flows.pipelines.register import register_pipeline
 from lossbook.store.errors import InputError
 
 
@@ -44,5 +44,5 @@ def register(
         raise InputError("A model in memory can be registered only with version=. Give the one that you score it with.")
     with InMemory() as objects:
         files = objects.model(model, version)
-        request = register_request(files, base=base, calibration=calibration, name=name, tags=tags, **options)
-        return typed(RegisteredModel, outcome_of(request).results[0])
+        outcome = outcome_of(register_pipeline, files, base, calibration, name, tags, **options)
+    return typed(RegisteredModel, outcome.results[0])

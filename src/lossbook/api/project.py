@@ -11,8 +11,7 @@ from lossbook.flows.guest import as_guest
 from lossbook.flows.options.groups import Spec
 from lossbook.flows.options.quantizers import RunProjectOptions
 from lossbook.flows.pipelines.filter import selections_of
-from lossbook.flows.project.jobs import project_request
-from lossbook.flows.session import execute
+from lossbook.flows.project.pipeline import run_project
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +36,7 @@ def run(path: Spec = "lossbook.toml", **options: Unpack[RunProjectOptions]) -> R
 
     A model that fails does not raise: it is in `failures`, and the others have their results.
     """
-    outcome = execute(project_request(path, **options))
+    outcome = run_project(path, **options)
     return Run(
         run_id=outcome.run_id,
         computed=outcome.computed,

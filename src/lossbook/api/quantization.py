@@ -9,7 +9,7 @@ from lossbook.api.calls import outcome_of, typed
 from lossbook.api.models import RegisteredModel
 from lossbook.flows.options.groups import Spec
 from lossbook.flows.options.quantizers import QuantizeOptions
-from lossbook.flows.pipelines.quantize import quantize_request
+from lossbook.flows.pipelines.quantize import quantize_pipeline
 from lossbook.tasks.sources.paths import absolute
 
 
@@ -34,6 +34,6 @@ def quantize(
     **options: Unpack[QuantizeOptions],
 ) -> QuantizedModel:
     """Quantize with "llama.cpp", "llm-compressor" or "command". `calibration` is a set's file or name, or a recipe."""
-    request = quantize_request(base, tool, scheme, out=out, calibration=calibration, name=name, tags=tags, **options)
-    (result,) = outcome_of(request).of_kind("registration")
-    return typed(QuantizedModel, result, path=absolute(str(out), request.base))
+    outcome = outcome_of(quantize_pipeline, base, tool, scheme, out, calibration, name, tags, **options)
+    (result,) = outcome.of_kind("registration")
+    return typed(QuantizedModel, result, path=absolute(str(out), Path.cwd()))

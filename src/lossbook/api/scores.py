@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Unpack, overload
 from lossbook.api.calls import InMemory, outcome_of, typed
 from lossbook.api.display import Displayed, Table
 from lossbook.flows.options.groups import CompareOptions, Data, EvalOptions, Spec, listed
-from lossbook.flows.pipelines.compare import compare_request
-from lossbook.flows.pipelines.eval import eval_request
-from lossbook.flows.request import Outcome
+from lossbook.flows.outcome import Outcome
+from lossbook.flows.pipelines.compare import compare_pipeline
+from lossbook.flows.pipelines.eval import eval_pipeline
 from lossbook.store.errors import InputError
 
 if TYPE_CHECKING:
@@ -117,7 +117,7 @@ def evaluate(
     """
     with InMemory() as objects:
         outcome = outcome_of(
-            eval_request(models_of(objects, listed(model), version), [objects.data(data)], **objects.options(options))
+            eval_pipeline, models_of(objects, listed(model), version), [objects.data(data)], **objects.options(options)
         )
     scores = scores_of(outcome)
     return scores if isinstance(model, list | tuple) else scores[0]
@@ -155,7 +155,7 @@ def compare(
     """
     with InMemory() as objects:
         first, *models = models_of(objects, [reference, *listed(model)], version)
-        outcome = outcome_of(compare_request(first, models, [objects.data(data)], **objects.options(options)))
+        outcome = outcome_of(compare_pipeline, first, models, [objects.data(data)], **objects.options(options))
     found = comparisons_of(outcome)
     return found if isinstance(model, list | tuple) else next(iter(found), None)
 

@@ -8,8 +8,8 @@ from lossbook.api.calls import InMemory, outcome_of, typed
 from lossbook.api.display import Displayed, Table
 from lossbook.flows.options.groups import Data, Spec, listed
 from lossbook.flows.options.sweeps import SweepOptions
-from lossbook.flows.pipelines.sweep import sweep_request
-from lossbook.flows.request import Outcome
+from lossbook.flows.outcome import Outcome
+from lossbook.flows.pipelines.sweep import sweep_pipeline
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +53,7 @@ def sweep(
     """
     with InMemory() as objects:
         grid, given = (listed(schemes), listed(recipes), [objects.data(data)]), objects.options(options)
-        return sweeps_of(outcome_of(sweep_request(base, tool, *grid, **given)))
+        return sweeps_of(outcome_of(sweep_pipeline, base, tool, *grid, **given))
 
 
 def sweeps_of(outcome: Outcome) -> list[Sweep]:

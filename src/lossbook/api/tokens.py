@@ -7,8 +7,8 @@ from typing import Unpack
 from lossbook.api.calls import InMemory, outcome_of, typed
 from lossbook.api.display import Displayed
 from lossbook.flows.options.groups import Data, DecodeOptions, Spec, TokenizeOptions, Tokenizer
-from lossbook.flows.pipelines.decode import decode_request
-from lossbook.flows.pipelines.tokenize import tokenize_request
+from lossbook.flows.pipelines.decode import decode_pipeline
+from lossbook.flows.pipelines.tokenize import tokenize_pipeline
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,12 +32,12 @@ class TokenFile(Displayed):
 def tokenize(data: Data, tokenizer: Tokenizer, out: Spec, **options: Unpack[TokenizeOptions]) -> TokenFile:
     """Write a source as a token file. The options are those of `lossbook tokenize`, with underscores."""
     with InMemory() as objects:
-        outcome = outcome_of(tokenize_request(objects.data(data), objects.tokenizer(tokenizer), out, **options))
+        outcome = outcome_of(tokenize_pipeline, objects.data(data), objects.tokenizer(tokenizer), out, **options)
     return typed(TokenFile, outcome.results[0], path=Path(out).expanduser().absolute())
 
 
 def decode(file: Data, tokenizer: Tokenizer, out: Spec, **options: Unpack[DecodeOptions]) -> Path:
     """Write a token file's text to `out`, and return that path."""
     with InMemory() as objects:
-        outcome_of(decode_request(objects.data(file), objects.tokenizer(tokenizer), out, **options))
+        outcome_of(decode_pipeline, objects.data(file), objects.tokenizer(tokenizer), out, **options)
     return Path(out).expanduser().absolute()

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 from lossbook.api.calls import InMemory, outcome_of
 from lossbook.api.display import Displayed
 from lossbook.flows.options.groups import Data, TraceOptions
-from lossbook.flows.pipelines.trace import trace_of, trace_request
+from lossbook.flows.pipelines.trace import trace_of, trace_pipeline
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,5 +45,5 @@ def trace(
     """One document, position by position. With `model=None` and a `tokenizer`, there are no losses."""
     with InMemory() as objects:
         files = None if model is None else objects.model(model, version)
-        found = trace_of(outcome_of(trace_request(files, objects.data(data), index=index, **objects.options(options))))
+        found = trace_of(outcome_of(trace_pipeline, files, objects.data(data), index=index, **objects.options(options)))
     return Trace(positions=[Position(**row) for row in found.pop("positions")], **found)

@@ -1,12 +1,13 @@
 """The command `calib`."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from lossbook.cli.options import Json, with_options
-from lossbook.cli.outcomes import carry_out
+from lossbook.cli.outcomes import run_command
 from lossbook.cli.output import print_table
 from lossbook.flows.options.groups import CalibOptions, check_choice
 from lossbook.flows.terminal import visible
@@ -14,7 +15,7 @@ from lossbook.store.errors import InputError
 from lossbook.tasks.calibration.tools import TOOLS, round_trip, usage
 
 if TYPE_CHECKING:
-    from lossbook.flows.request import Outcome
+    from lossbook.flows.outcome import Outcome
 
 
 @with_options(CalibOptions, without="exports")
@@ -48,11 +49,13 @@ def command(
         return
     if tokenizer is None:
         raise InputError("A set is made for one tokenizer. Name the model to be quantized with --tokenizer.")
-    from lossbook.flows.pipelines.calib import calib_request
+    from lossbook.flows.pipelines.calib import calib_pipeline
 
     out = options.pop("out")
     out, exports = _files(out and Path(out), tools or [], Path(recipe).stem)
-    carry_out(calib_request(recipe, tokenizer, out=out, exports=exports, **options), show_calibrations, json=json)
+    run_command(
+        partial(calib_pipeline, recipe, tokenizer, out=out, exports=exports, **options), show_calibrations, json=json
+    )
 
 
 def _files(out: Path | None, tools: list[str], stem: str) -> tuple[Path | None, dict[str, Path]]:

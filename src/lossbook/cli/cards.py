@@ -15,7 +15,7 @@ from lossbook.store.errors import InputError
 from lossbook.tasks.models.placement import DTYPES
 
 if TYPE_CHECKING:
-    from lossbook.flows.request import Outcome
+    from lossbook.flows.outcome import Outcome
 
 Format = Annotated[str, typer.Option(metavar="table|markdown", help="markdown is for a model card.")]
 Show = Callable[["Outcome"], None]

@@ -1,6 +1,7 @@
 """The command `compare`."""
 
 import itertools
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -8,7 +9,7 @@ import typer
 from lossbook.cli.cards import Format, print_breakdowns, shown_as
 from lossbook.cli.eval import describe
 from lossbook.cli.options import Data, Json, Models, with_options
-from lossbook.cli.outcomes import carry_out
+from lossbook.cli.outcomes import run_command
 from lossbook.cli.output import interval, number, print_columns, print_table
 from lossbook.flows.options.groups import CompareOptions
 from lossbook.flows.quantities import spelled
@@ -16,7 +17,7 @@ from lossbook.flows.terminal import visible
 
 if TYPE_CHECKING:
     from lossbook.catalog.results import Result
-    from lossbook.flows.request import Outcome
+    from lossbook.flows.outcome import Outcome
 
 
 @with_options(CompareOptions)
@@ -39,11 +40,11 @@ def command(
     Example:
       lossbook compare HuggingFaceTB/SmolLM2-135M smol-q4_0.gguf --data wikitext2 --length 512 --max-kl 0.1
     """
-    from lossbook.flows.pipelines.compare import compare_request
+    from lossbook.flows.pipelines.compare import compare_pipeline
 
     words, given = ["compare", reference, *models], {"data": data, **options}
     show = shown_as(format, show_comparisons, "comparison", words, given, CompareOptions, json=json)
-    carry_out(compare_request(reference, models, data, **options), show, json=json, kinds=("comparison",))
+    run_command(partial(compare_pipeline, reference, models, data, **options), show, json=json, kinds=("comparison",))
 
 
 def show_comparisons(outcome: "Outcome") -> None:

@@ -1,12 +1,13 @@
 """The command `decode`."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from lossbook.cli.options import Json, Tokenizer, with_options
-from lossbook.cli.outcomes import carry_out
+from lossbook.cli.outcomes import run_command
 from lossbook.cli.tokenize import show_files
 from lossbook.flows.options.groups import DecodeOptions
 
@@ -28,6 +29,6 @@ def command(
     Example:
       lossbook decode corpus.bin --tokenizer openai-community/gpt2 --out corpus.txt
     """
-    from lossbook.flows.pipelines.decode import decode_request
+    from lossbook.flows.pipelines.decode import decode_pipeline
 
-    carry_out(decode_request(file, tokenizer, out, **options), show_files, json=json)
+    run_command(partial(decode_pipeline, file, tokenizer, out, **options), show_files, json=json)

@@ -1,15 +1,16 @@
 """The command `demo`."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lossbook.cli.eval import show_scores
 from lossbook.cli.options import Json, with_options
-from lossbook.cli.outcomes import carry_out
+from lossbook.cli.outcomes import run_command
 from lossbook.cli.sql import print_query
 from lossbook.flows.options.groups import ProjectOptions
 
 if TYPE_CHECKING:
-    from lossbook.flows.request import Outcome
+    from lossbook.flows.outcome import Outcome
 
 
 @with_options(ProjectOptions, without="allow_pickle trust_remote_code max_memory dask workers")
@@ -20,11 +21,11 @@ def command(json: Json = False, **options: Any) -> None:
     Example:
       lossbook demo
     """
-    from lossbook.flows.pipelines.demo import QUERY, demo_request
+    from lossbook.flows.pipelines.demo import QUERY, demo
 
     def show(outcome: "Outcome") -> None:
         show_scores(outcome)
         print(f'\nEvery result is in the catalog, down to the token. For example:\n\n$ lossbook sql "{QUERY}"\n')
         print_query(outcome.store, QUERY, "table")
 
-    carry_out(demo_request(**options), show, json=json)
+    run_command(partial(demo, **options), show, json=json)

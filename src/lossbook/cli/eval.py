@@ -1,18 +1,19 @@
 """The command `eval`."""
 
 import itertools
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lossbook.cli.cards import Format, print_breakdowns, shown_as
 from lossbook.cli.options import Data, Json, Models, with_options
-from lossbook.cli.outcomes import carry_out
+from lossbook.cli.outcomes import run_command
 from lossbook.cli.output import interval, number, print_columns, print_table
 from lossbook.flows.options.groups import EvalOptions
 from lossbook.flows.quantities import spelled
 
 if TYPE_CHECKING:
     from lossbook.catalog.results import Result
-    from lossbook.flows.request import Outcome
+    from lossbook.flows.outcome import Outcome
 
 
 @with_options(EvalOptions)
@@ -23,10 +24,10 @@ def command(models: Models, data: Data, format: Format = "table", json: Json = F
     Example:
       lossbook eval distilbert/distilgpt2 --data wikitext2 --length 1024
     """
-    from lossbook.flows.pipelines.eval import eval_request
+    from lossbook.flows.pipelines.eval import eval_pipeline
 
     show = shown_as(format, show_scores, "score", ["eval", *models], {"data": data, **options}, EvalOptions, json=json)
-    carry_out(eval_request(models, data, **options), show, json=json)
+    run_command(partial(eval_pipeline, models, data, **options), show, json=json)
 
 
 def describe(row: dict[str, Any]) -> str:

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from lossbook.cli.options import Json, Model, OneSource, with_options
-from lossbook.cli.outcomes import carry_out
+from lossbook.cli.outcomes import run_command
 from lossbook.cli.output import number
 from lossbook.flows.options.groups import FilterOptions
 from lossbook.flows.terminal import visible
 
 if TYPE_CHECKING:
-    from lossbook.flows.request import Outcome
+    from lossbook.flows.outcome import Outcome
 
 
 @with_options(FilterOptions, without="stride token_dtype")
@@ -34,13 +34,13 @@ def command(
     Example:
       lossbook filter my-domain-model --reference distilbert/distilgpt2 --data web.jsonl --keep 20 --out mine.jsonl
     """
-    from lossbook.flows.pipelines.filter import filter_request, selections_of
+    from lossbook.flows.pipelines.filter import filter_pipeline, selections_of
 
     def results(outcome: "Outcome") -> list[dict[str, Any]]:
         return [one | {"file": str(out)} for one in selections_of(outcome)]
 
-    request = filter_request(model, data, out, reference, protocol=protocol, **options)
-    carry_out(request, partial(show_selections, typed=out), json=json, results=results)
+    execute = partial(filter_pipeline, model, data, out, reference, protocol=protocol, **options)
+    run_command(execute, partial(show_selections, typed=out), json=json, results=results)
 
 
 def show_selections(outcome: "Outcome", typed: Path | None = None) -> None:

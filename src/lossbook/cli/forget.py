@@ -1,14 +1,11 @@
 """The command `forget`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from lossbook.cli.options import StoreFolder
 from lossbook.flows.terminal import visible
-
-if TYPE_CHECKING:
-    pass
 
 
 def command(
@@ -22,7 +19,6 @@ def command(
       lossbook forget fb45e01abebf
     """
     from lossbook.flows.pipelines import upkeep
-    from lossbook.flows.session import execute
 
-    body = execute(upkeep.forget_request(score_id, store)).entries[0].body
+    body = upkeep.forget_pipeline(score_id, store=store).entries[0].body
     print(visible(f"Forgot {body['score_id']}: {'; '.join(body['names'])}."))

@@ -1,11 +1,12 @@
 """The command `quantize`."""
 
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 
 from lossbook.cli.options import Json, with_options
-from lossbook.cli.outcomes import carry_out
+from lossbook.cli.outcomes import run_command
 from lossbook.cli.register import Tags, parse_tags, show_models
 from lossbook.flows.options.quantizers import QuantizeOptions
 from lossbook.tasks.quantizers.table import QUANTIZERS
@@ -33,9 +34,17 @@ def command(
     Example:
       lossbook quantize smol-f16.gguf --with llama.cpp --scheme Q4_0 --calibration set.safetensors --out q4.gguf
     """
-    from lossbook.flows.pipelines.quantize import quantize_request
+    from lossbook.flows.pipelines.quantize import quantize_pipeline
 
-    request = quantize_request(
-        base, tool, scheme, out=out, calibration=calibration, name=name, tags=parse_tags(tag), **options
+    execute = partial(
+        quantize_pipeline,
+        base,
+        tool,
+        scheme,
+        out=out,
+        calibration=calibration,
+        name=name,
+        tags=parse_tags(tag),
+        **options,
     )
-    carry_out(request, lambda outcome: show_models(outcome, "Made"), json=json, kinds=("registration",))
+    run_command(execute, lambda outcome: show_models(outcome, "Made"), json=json, kinds=("registration",))

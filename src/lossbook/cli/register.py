@@ -1,18 +1,19 @@
 """The command `register`."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from lossbook.cli.options import Json, Model, with_options
-from lossbook.cli.outcomes import carry_out
+from lossbook.cli.outcomes import run_command
 from lossbook.cli.output import size
 from lossbook.flows.options.groups import RegisterOptions
 from lossbook.flows.options.quantizers import pairs
 from lossbook.flows.terminal import visible
 
 if TYPE_CHECKING:
-    from lossbook.flows.request import Outcome
+    from lossbook.flows.outcome import Outcome
 
 Tags = Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Anything else; may be repeated.")]
 
@@ -35,10 +36,12 @@ def command(
     Example:
       lossbook register smol-w4 --base HuggingFaceTB/SmolLM2-135M --calibration set.safetensors --tag method=gptq
     """
-    from lossbook.flows.pipelines.register import register_request
+    from lossbook.flows.pipelines.register import register_pipeline
 
-    request = register_request(model, base=base, calibration=calibration, name=name, tags=parse_tags(tag), **options)
-    carry_out(request, lambda outcome: show_models(outcome, "Registered"), json=json, kinds=("registration",))
+    execute = partial(
+        register_pipeline, model, base=base, calibration=calibration, name=name, tags=parse_tags(tag), **options
+    )
+    run_command(execute, lambda outcome: show_models(outcome, "Registered"), json=json, kinds=("registration",))
 
 
 def parse_tags(given: list[str] | None) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """The command `run`."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,13 +10,13 @@ from lossbook.cli.compare import show_comparisons
 from lossbook.cli.eval import show_scores
 from lossbook.cli.filter import show_selections
 from lossbook.cli.options import Json, ProjectFile, with_options
-from lossbook.cli.outcomes import carry_out
+from lossbook.cli.outcomes import run_command
 from lossbook.cli.register import show_models
 from lossbook.cli.sweep import show_sweeps
 from lossbook.flows.options.quantizers import RunProjectOptions
 
 if TYPE_CHECKING:
-    from lossbook.flows.request import Outcome
+    from lossbook.flows.outcome import Outcome
 
 
 @with_options(RunProjectOptions)
@@ -26,9 +27,9 @@ def command(file: ProjectFile = Path("lossbook.toml"), json: Json = False, **opt
     Example:
       lossbook run --dry-run
     """
-    from lossbook.flows.project.jobs import project_request
+    from lossbook.flows.project.pipeline import run_project
 
-    carry_out(project_request(file, **options), _show, json=json)
+    run_command(partial(run_project, file, **options), _show, json=json)
 
 
 def _show(outcome: "Outcome") -> None:

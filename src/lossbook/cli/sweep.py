@@ -1,6 +1,7 @@
 """The command `sweep`."""
 
 import itertools
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -9,13 +10,13 @@ from lossbook.api.markdown import escaped, table_lines
 from lossbook.cli.cards import Format, print_breakdowns, shown_as
 from lossbook.cli.eval import describe
 from lossbook.cli.options import Data, Json, with_options
-from lossbook.cli.outcomes import carry_out
+from lossbook.cli.outcomes import run_command
 from lossbook.cli.output import interval, number, print_table, size
 from lossbook.flows.options.sweeps import SweepOptions
 from lossbook.tasks.quantizers.table import QUANTIZERS
 
 if TYPE_CHECKING:
-    from lossbook.flows.request import Outcome
+    from lossbook.flows.outcome import Outcome
 
 COLUMNS = (
     "scheme",
@@ -55,7 +56,7 @@ def command(
     Example:
       lossbook sweep smol-f16.gguf --with llama.cpp --scheme Q4_0 --recipe none --recipe mix.toml --data wikitext2
     """
-    from lossbook.flows.pipelines.sweep import sweep_request
+    from lossbook.flows.pipelines.sweep import sweep_pipeline
 
     grid = {"with": tool, "scheme": schemes, "recipe": recipes or ["none"], "data": data}
     card = shown_as(format, show_sweeps, "comparison", ["sweep", base], grid | options, SweepOptions, json=json)
@@ -65,8 +66,8 @@ def command(
             print(escaped(heading), "", *table_lines(COLUMNS, map(_cells, rows), FIGURES), "", sep="\n")
         card(outcome)
 
-    request = sweep_request(base, tool, schemes, recipes or ["none"], data, **options)
-    carry_out(request, markdown if format == "markdown" else show_sweeps, json=json, kinds=("sweep",))
+    execute = partial(sweep_pipeline, base, tool, schemes, recipes or ["none"], data, **options)
+    run_command(execute, markdown if format == "markdown" else show_sweeps, json=json, kinds=("sweep",))
 
 
 def show_sweeps(outcome: "Outcome") -> None:

@@ -1,18 +1,19 @@
 """The command `tokenize`."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from lossbook.cli.options import Json, Tokenizer, with_options
-from lossbook.cli.outcomes import carry_out
+from lossbook.cli.outcomes import run_command
 from lossbook.cli.output import print_columns, size
 from lossbook.flows.options.groups import TokenizeOptions
 from lossbook.flows.terminal import visible
 
 if TYPE_CHECKING:
-    from lossbook.flows.request import Outcome
+    from lossbook.flows.outcome import Outcome
 
 
 @with_options(TokenizeOptions)
@@ -29,9 +30,9 @@ def command(
     Example:
       lossbook tokenize corpus.jsonl --tokenizer openai-community/gpt2 --out corpus.bin
     """
-    from lossbook.flows.pipelines.tokenize import tokenize_request
+    from lossbook.flows.pipelines.tokenize import tokenize_pipeline
 
-    carry_out(tokenize_request(source, tokenizer, out, **options), show_files, json=json)
+    run_command(partial(tokenize_pipeline, source, tokenizer, out, **options), show_files, json=json)
 
 
 def show_files(outcome: "Outcome") -> None:

@@ -1,11 +1,12 @@
 """The command `trace`."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from lossbook.cli.options import Json, OneSource, with_options
-from lossbook.cli.outcomes import carry_out
+from lossbook.cli.outcomes import run_command
 from lossbook.cli.output import print_columns, print_table
 from lossbook.flows.options.groups import TraceOptions
 from lossbook.flows.terminal import visible
@@ -34,10 +35,10 @@ def command(
     Example:
       lossbook trace HuggingFaceTB/SmolLM2-135M-Instruct --data chat.jsonl --protocol responses --index 3
     """
-    from lossbook.flows.pipelines.trace import trace_of, trace_request
+    from lossbook.flows.pipelines.trace import trace_of, trace_pipeline
 
-    request = trace_request(model, data, index=index, **options)
-    carry_out(request, lambda done: _show_trace(trace_of(done)), json=json, results=lambda done: [trace_of(done)])
+    execute = partial(trace_pipeline, model, data, index=index, **options)
+    run_command(execute, lambda done: _show_trace(trace_of(done)), json=json, results=lambda done: [trace_of(done)])
 
 
 def _show_trace(trace: dict[str, Any]) -> None:

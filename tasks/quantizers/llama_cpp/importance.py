@@ -18,17 +18,15 @@ def importance_of(steps: Steps, parts: Record, gguf: ModelFiles, tool: Tool, hea
     """The matrix, and the warnings about it. `gguf` is the base as the tool reads it."""
     base, how = steps.base, steps.how
     assert base.tokenizer
-    if (length := parts.facts["length"] or MIN_LENGTH) < MIN_LENGTH:
+    if (length := parts.facts["length"]) < MIN_LENGTH:
         raise InputError(
             f"llama-imatrix cannot measure rows of {length} tokens. Give the set a --length of {MIN_LENGTH} or more."
         )
     texts = [one.output for one in steps.each(decode_parts(parts=parts.pieces, tokenizer=base.tokenizer))]
     measured = steps.each(measure_importance(texts=texts, parts=parts.pieces, base=gguf, tool=tool, head=head, how=how))
     whole = measured[0]
-    if len(measured) > 1 or parts.pending:
+    if len(measured) > 1:
         whole = steps.one(merge_importance(parts=[one.output for one in measured], base=gguf, tool=tool, how=how))
-    if whole.pending:
-        return whole.output, []
     warnings = [text for name, one in zip(parts.facts["names"], measured, strict=True) if (text := _changed(name, one))]
     if unseen := whole.facts["unseen"]:
         warnings.append(

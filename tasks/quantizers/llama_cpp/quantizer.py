@@ -56,15 +56,14 @@ def make(steps: Steps, setup: Setup, calibration: Calibration | None) -> tuple[R
     if setup.converter:
         converted = steps.one(convert_to_gguf(base=gguf, beside=steps.beside, tool=setup.converter, how=steps.how))
         gguf = steps.model_of(converted)
-        warnings += converted.facts["warnings"] or []
+        warnings += converted.facts["warnings"]
     options, matrix = dict(setup.options), None
     head = options.pop("process-output", False)
     if calibration:
         matrix, more = importance_of(steps, calibration.parts, gguf, setup.tool, head)
         warnings += more
         for option in options.keys() & programs.FILTERS:
-            if matrix.size:  # a plan has none yet
-                programs.check_filter(option, options[option], steps.store.path(matrix))
+            programs.check_filter(option, options[option], steps.store.path(matrix))
     call = quantize_gguf(
         base=gguf,
         importance=matrix,

@@ -4,7 +4,10 @@ import sys
 
 import pytest
 
+from lossbook import LossbookError
+from lossbook.flows.backends import cluster
 from lossbook.flows.backends.cluster import worker_environments
+from lossbook.flows.backends.direct import Work
 
 import tiny
 from processes import started, wait_for
@@ -77,3 +80,18 @@ def test_each_local_worker_gets_its_own_gpus_and_share_of_the_cores(workers, gpu
     found = worker_environments(workers, gpus, cores=12)
     assert [one.get("CUDA_VISIBLE_DEVICES") for one in found] == expected
     assert {one["OMP_NUM_THREADS"] for one in found} == {str(12 // workers)}
+
+
+def test_only_this_user_can_join_a_local_cluster_and_it_fails_once_no_worker_is_left(monkeypatch):
+    from distributed import Client
+
+    with cluster.Cluster(None, 1) as local:
+        client = local._connected().client
+        with pytest.raises((OSError, RuntimeError, TypeError)):
+            Client(client.scheduler.address, timeout=2)
+        with pytest.raises(OSError):
+            Client(client.scheduler.address.replace("tls", "tcp"), timeout=2)
+        client.retire_workers(list(client.nthreads()), close_workers=True)
+        monkeypatch.setattr(cluster, "WAIT_SECONDS", 1)
+        with pytest.raises(LossbookError, match="Every Dask worker has died or left"):
+            local.run([(None, Work(None, []))], print)

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from lossbook.flows.backends.tasks import Batch
-from lossbook.flows.backends.worker_stores import Errand
+from lossbook.flows.backends.direct import Work
+from lossbook.flows.backends.worker_stores import RemoteTask
 from lossbook.flows.inputs import Inputs
 from lossbook.store.cache import Cache
 from lossbook.store.folder import Store
@@ -25,10 +25,10 @@ def test_a_worker_gets_files_that_it_lacks_from_the_remote_or_the_hub(project, t
     with HubStandIn(tmp_path / "hub") as hub:
         hub.push("team/alpha", project / "alpha")
         hub.use(monkeypatch)
-        call = vocabulary(tokenizer=(tokenizer := Inputs(store, project).tokenizer(spec)))
-        errand = Errand.prepared(cache, [call], set)
+        call = vocabulary(tokenizer=(tokenizer := Inputs(store, project, {}).tokenizer(spec)))
+        task = RemoteTask.prepared(cache, [call], set)
         shutil.rmtree(tokenizer.folder)
         monkeypatch.setenv("LOSSBOOK_STORE", str(tmp_path / "worker"))
-        assert Batch(replace(cache, remote=None), [call], errand).perform() == 1
-    assert bool(errand.sent) == (spec == "alpha") and not cache.find(call)
+        assert Work(replace(cache, remote=None), [call], task).perform() == 1
+    assert bool(task.sent) == (spec == "alpha") and not cache.find(call)
     store.check(*replace(cache, needed=frozenset(Store.find().objects())).look_up([call])[call.key].made)

@@ -14,11 +14,9 @@ from safetensors.numpy import load_file
 from transformers import AutoTokenizer
 
 import lossbook
+from lossbook.flows.execute import execute
 from lossbook.flows.pipelines.overlap import overlap_entries
 from lossbook.flows.pipelines.tokens import vocabulary_of
-from lossbook.flows.request import Request
-from lossbook.flows.runner import Job
-from lossbook.flows.session import execute
 from lossbook.store.artifacts import Stored
 from lossbook.store.folder import Store
 from lossbook.store.records import all_records
@@ -291,18 +289,15 @@ def test_the_check_beside_a_comparison_never_fails_it(mix, cli):
     gone = Stored(kind="calibration", digest="0", file="objects/calibration/00/0.safetensors", size=1)
     cases = [(made, "set.safetensors", "alpha"), (made, "bad.jsonl", "alpha"), (made, "story.txt", "other")]
 
-    def jobs(inputs):
-        def work(runner):
-            for calibration, data, name in [*cases, (gone, "story.txt", "alpha")]:
-                files = inputs.tokenizer(name)
-                words = vocabulary_of(runner, files)
-                yield from overlap_entries(
-                    runner, calibration, "s", inputs.source(data), files, Reading(), vocabulary=words, token_dtype=None
-                )
+    def check(run):
+        for calibration, data, name in [*cases, (gone, "story.txt", "alpha")]:
+            files, source = run.inputs.tokenizer(name), run.inputs.source(data)
+            words = vocabulary_of(run, files)
+            run.add(
+                *overlap_entries(run, calibration, "s", source, files, Reading(), vocabulary=words, token_dtype=None)
+            )
 
-        return [Job(label="check", work=lambda runner: list(work(runner)))]
-
-    outcome = execute(Request(command="compare", options={}, jobs=jobs))
+    outcome = execute("compare", lambda run: run.job("check", lambda: check(run)), {}, {})
     assert not outcome.failures and [result.row["share"] for result in outcome.results] == [1, 1, 1]
     for words in ("bad.jsonl, line 2", "another vocabulary", "no longer in the store"):
         assert any(words in note for note in outcome.notes)

@@ -6,7 +6,7 @@ import transformers
 
 import lossbook
 from lossbook.flows.options.groups import EvalOptions, checked
-from lossbook.flows.pipelines.compare import Comparison
+from lossbook.flows.pipelines.comparisons import Baseline
 from lossbook.tasks.engines import softmax
 from lossbook.tasks.engines.scorer import DEFAULT_ENGINE
 from lossbook.tasks.models import placement
@@ -53,11 +53,12 @@ def sides(monkeypatch):
     """The dtypes of each comparison that is set up. None is run."""
     seen = []
 
-    def note(comparison):
-        seen.append([one.dtype for one in (comparison.reference, *comparison.models)])
+    def note(baseline, run, model):
+        seen.append([baseline.reference.dtype, model.dtype])
         raise lossbook.InputError("far enough")
 
-    monkeypatch.setattr(Comparison, "__post_init__", note)
+    monkeypatch.setattr(Baseline, "prepare", lambda *_: None)
+    monkeypatch.setattr(Baseline, "compare", note)
     return seen
 
 

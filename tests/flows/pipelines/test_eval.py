@@ -136,7 +136,7 @@ def test_a_second_model_reuses_the_tokens_and_each_loads_once(project, cli, monk
 
     held, load, before = [], loaded.module, len(loaded._alive)
     monkeypatch.setattr(loaded, "module", lambda *given: held.append(len(loaded.models.get().engines)) or load(*given))
-    monkeypatch.setattr("lossbook.flows.backends.tasks.ITEMS_PER_TASK", 2)
+    monkeypatch.setattr("lossbook.flows.backends.direct.ITEMS_PER_TASK", 2)
     rows = cli.json("eval", "alpha", "beta", "--data", "story.txt", "--shard-tokens", 64)["results"]
     assert [row["model"] for row in rows] == ["alpha", "beta"]
     assert rows[0]["setting"] == rows[1]["setting"]
@@ -147,7 +147,7 @@ def test_a_second_model_reuses_the_tokens_and_each_loads_once(project, cli, monk
 
 def test_a_dry_run_writes_nothing_and_force_adds_records(project, cli):
     planned = cli.json("eval", "alpha", *DOCUMENTS, "--dry-run")
-    assert [step["state"] for step in planned["plan"]] == ["would run", *["may run"] * 5]
+    assert [step["state"] for step in planned["plan"]] == ["would run"]
     assert not (project / ".lossbook").exists()
     first = cli.json("eval", "alpha", *DOCUMENTS)
     assert cli.json("eval", "alpha", *DOCUMENTS, "--dry-run")["steps"]["computed"] == 0

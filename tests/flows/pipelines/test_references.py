@@ -77,3 +77,31 @@ def test_a_limit_holds_for_each_value_against_the_best_and_for_a_first_checkpoin
     assert f"against run/checkpoint-20 on docs.jsonl, where domain is {worst['value']!r}" in ran.err
     ran = cli("compare", "previous", "run/checkpoint-5", *data, "--max-perplexity", 2, status=3)
     assert "run/checkpoint-5 on docs.jsonl, where domain is 'b'" in ran.err
+
+
+def test_a_colleagues_checkpoint_is_no_reference_and_their_set_hides_no_recipe(run, cli, monkeypatch):
+    home = Path.cwd()
+    shutil.copytree("beta", "theirs/run/checkpoint-10")
+    shutil.copy("story.txt", "theirs")
+    monkeypatch.chdir("theirs")
+    cli("eval", "run/checkpoint-10", *DATA)
+    cli("calib", "concat", "--tokenizer", "run/checkpoint-10", *DATA[:2], "--rows", 1, "--length", 8)
+    cli("push", home / "team")
+    monkeypatch.chdir(home)
+    cli("pull", "team")
+    assert pairs(cli.json("compare", "previous", "run/checkpoint-20", *DATA)["results"]) == [("20", "5")]
+    tool = ("--with", "command", "--scheme", "s", "--command", "cp {base} {out} {calibration}", "--out", "q")
+    assert "The recipe concat needs --data" in cli.refuses("quantize", "alpha", *tool, "--calibration", "concat")
+
+
+def test_a_best_checkpoint_that_was_deleted_is_not_passed_over_once_the_data_changes(run, cli):
+    gate = ("compare", "best", "run/checkpoint-100", "--data", "story.txt", "--max-kl", 0)
+    cli(*gate, status=3)
+    shutil.rmtree("run/checkpoint-5")  # it was beaten, and is not missed
+    for seed in (1, 2):
+        Path("story.txt").write_text(tiny.prose(400, seed))
+        cli(*gate, status=3)
+    shutil.rmtree("run/checkpoint-20")
+    Path("story.txt").write_text(tiny.prose(400, 3))
+    for _ in range(2):
+        assert "is run/checkpoint-20, at step 20" in cli.refuses(*gate)

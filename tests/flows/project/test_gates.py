@@ -6,8 +6,7 @@ from safetensors.numpy import load_file, save_file
 
 import lossbook
 from lossbook.flows.pipelines.gates import breaches
-from lossbook.flows.project.jobs import project_request
-from lossbook.flows.session import execute
+from lossbook.flows.project.pipeline import run_project
 from lossbook.tasks.engines.scorer import UnusableModelError, model_error
 from lossbook.tasks.models import loaded
 
@@ -65,7 +64,7 @@ def test_a_gate_that_could_not_score_its_model_fails(project, cli, old, new, mes
     (project / "links/gone").symlink_to("nowhere")
     assert message in cli("run", "--dry-run", status=1).err
     waits = "links" not in new and new != ""
-    assert (execute(project_request(may_wait=True, dry_run=True)).problems == []) == waits
+    assert (run_project(may_wait=True, dry_run=True).problems == []) == waits
 
 
 @pytest.mark.parametrize("figure", [math.nan, math.inf, None])
@@ -110,7 +109,7 @@ def test_a_failing_reference_takes_the_blame_and_loads_no_model_again(project, c
 def test_a_fault_of_the_machine_is_not_remembered(project, cli, loads, monkeypatch):
     from lossbook.tasks.engines.transformers import load
 
-    def short_of_memory(*_):
+    def short_of_memory(*_, **__):
         raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
 
     with monkeypatch.context() as patch:

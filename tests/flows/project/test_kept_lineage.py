@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from lossbook.flows.project.jobs import project_request
-from lossbook.flows.run import Run
+from lossbook.flows.project.pipeline import run_project
+from lossbook.flows.run_file import RunWriter
 
 import tiny
 
@@ -58,15 +58,21 @@ def test_an_unchanged_model_keeps_its_set_and_its_warning_and_new_weights_get_th
     assert "Needs attention" not in (project / "report.html").read_text()
 
 
-def test_undoing_an_edit_ends_the_note_and_a_run_that_began_before_a_correction_does_not_undo_it(project, cli, first):
+def test_undoing_an_edit_ends_the_note_and_a_run_that_began_before_a_correction_does_not_undo_it(
+    project, cli, first, monkeypatch
+):
     (project / "lossbook.toml").write_text(PROJECT.replace("rows = 4", "rows = 3"))
     assert "out of date" in cli("run").err
     (project / "lossbook.toml").write_text(PROJECT)
-    with (run := Run(project_request())).recorded():
-        run.plan()
-        assert not any("out of date" in note for note in run.runner.notes)
+    publish = RunWriter.publish
+
+    def corrected_meanwhile(*given):
+        monkeypatch.setattr(RunWriter, "publish", publish)
         cli("register", "beta", "--calibration", "docs.jsonl")
-        run.publish()
+        return publish(*given)
+
+    monkeypatch.setattr(RunWriter, "publish", corrected_meanwhile)
+    assert not any("out of date" in note for note in run_project().notes)
     assert cli.sql("SELECT calibration FROM models WHERE base NOT NULL") == [{"calibration": "docs.jsonl"}]
 
 

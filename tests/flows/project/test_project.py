@@ -8,8 +8,7 @@ import pytest
 
 import lossbook
 from lossbook.flows.backends import server
-from lossbook.flows.project.jobs import project_request
-from lossbook.flows.session import execute
+from lossbook.flows.project.pipeline import run_project
 from lossbook.tasks.models import loaded
 
 from processes import LOSSBOOK, ask_prefect, started, wait_for
@@ -64,7 +63,7 @@ def test_a_failing_model_stops_no_other_and_an_unfinished_one_waits_only_under_a
     weights.write_bytes(weights.read_bytes()[:50_000])
     for file in project.glob("checkpoints/no-tokenizer-yet/[tc][oh]*"):
         file.unlink()
-    scheduled = execute(project_request(may_wait=True))
+    scheduled = run_project(may_wait=True)
     assert ["checkpoints/broken" in problem for problem in scheduled.problems] == [True]
     assert sum("waits for the next run" in note for note in scheduled.notes) == 2
     assert cli.sql("SELECT model FROM failures") == [{"model": "checkpoints/broken"}]

@@ -23,10 +23,8 @@ from tokenizer_zoo import FRAGMENTS, ZOO, encoder_of
 
 TEXTS = ["".join(FRAGMENTS), " ".join(reversed(FRAGMENTS)), ""]
 FRESH_PROCESS = """
-import contextlib, sys, lossbook
-from lossbook.flows.backends import flow, server
-server.lease = server.connected = lambda *_, **__: contextlib.nullcontext()
-flow.run_as_flow = lambda name, parameters, work: work()
+import os, sys, lossbook
+os.environ["LOSSBOOK_BACKEND"] = "direct"
 lossbook.tokenize("docs.jsonl", "alpha", "fresh.bin", store="fresh")
 lossbook.decode("fresh.bin", "alpha", "fresh.txt", store="fresh")
 lossbook.calibrate("gptq", "alpha", data="story.txt", rows=2, length=16, out="fresh.safetensors", store="fresh")

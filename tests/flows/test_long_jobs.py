@@ -1,13 +1,8 @@
-"""Tokenizing, cutting and summing go on beside the scoring, and change nothing but the time."""
-
-import contextlib
-import threading
+"""Jobs of many chunks, shards and tasks: a fault anywhere reaches the user, and what was finished is kept."""
 
 import pytest
 
-from lossbook.flows import flow_runner
-from lossbook.flows.backends import tasks
-from lossbook.flows.runner import Runner
+from lossbook.flows.backends import direct
 from lossbook.store.errors import InputError
 from lossbook.store.folder import Store
 from lossbook.store.records import all_records
@@ -22,14 +17,13 @@ import tiny
 
 pytestmark = pytest.mark.usefixtures("long_text", "without_prefect")
 DATA = ("--data", "long.jsonl", "--length", 32, "--shard-tokens", 64)
-GROUP = 4
 
 
 @pytest.fixture
 def long_text(project, monkeypatch):
     """A dozen chunks, and a few dozen shards."""
     monkeypatch.setattr(chunks, "CHUNK_CHARACTERS", 300)
-    monkeypatch.setattr(flow_runner, "ITEMS_PER_TASK", GROUP)
+    monkeypatch.setattr(direct, "ITEMS_PER_TASK", 8)
     tiny.write_jsonl(project / "long.jsonl", [{"text": tiny.prose(20, seed)} for seed in range(50)])
 
 
@@ -46,76 +40,29 @@ def before_each(monkeypatch, owner, name, hook):
     return calls
 
 
-def wait_at(at, event, error=None):
-    def hook(number):
-        if number == at:
-            assert event.wait(60)
-            if error:
-                raise error
-
-    return hook
-
-
-def set_at(at, event):
-    return lambda number: number == at and event.set()
-
-
 def steps(store=None):
     return [record.step for record in all_records(Store.find(store))]
 
 
-@pytest.mark.parametrize("command", [("eval", "alpha"), ("compare", "alpha", "beta")])
-def test_scoring_starts_before_tokenizing_ends_and_gives_the_records_of_a_run_in_turn(cli, monkeypatch, command):
-    with monkeypatch.context() as patch:
-        scored = threading.Event()
-        tokenized = before_each(patch, tokens, "_written", wait_at(8, scored))
-        before_each(patch, losses, "put_losses", set_at(GROUP, scored))
-        cut = before_each(patch, shards.ShardWriter, "__init__", lambda _: None)
-        overlapped = cli.json(*command, *DATA)
-        assert len(tokenized) > 8 and len(cut) == 1
-    monkeypatch.setattr(flow_runner.FlowRunner, "alongside", Runner.alongside)
-    monkeypatch.setattr(flow_runner.FlowRunner, "feeding", lambda *_: contextlib.nullcontext())
-    in_turn = cli.json(*command, *DATA, "--store", "in-turn")
-    assert overlapped["steps"] == in_turn["steps"]
-    assert overlapped["results"][0]["score_id"] == in_turn["results"][0]["score_id"]
-    assert overlapped["results"][0]["perplexity"] == pytest.approx(in_turn["results"][0]["perplexity"], rel=1e-6)
-    assert sorted(steps()) == sorted(steps("in-turn"))
-    assert cli.json(*command, *DATA)["steps"]["computed"] == 0
-
-
-def test_the_token_table_is_written_once_and_while_the_model_scores(cli, monkeypatch):
-    monkeypatch.setattr(flow_runner.FlowRunner, "alongside", Runner.alongside)
-    summed = threading.Event()
-    written = before_each(monkeypatch, losses, "put_losses", wait_at(5, summed))
-    added = before_each(monkeypatch, sums.TokenTable, "add", set_at(4, summed))
+def test_the_token_table_is_written_once_and_has_every_token(cli, monkeypatch):
+    written = before_each(monkeypatch, losses, "put_losses", lambda _: None)
+    added = before_each(monkeypatch, sums.TokenTable, "add", lambda _: None)
     (row,) = cli.json("eval", "alpha", *DATA)["results"]
     assert len(added) == len(written) > 5
     (table,) = cli.sql("SELECT count(*) AS tokens, sum(nll) AS nll_sum FROM token_nll")
     assert table == pytest.approx({"tokens": row["tokens"], "nll_sum": row["nll_sum"]})
 
 
-def test_a_fault_in_tokenizing_reaches_the_user_and_the_scored_shards_are_kept(cli, monkeypatch):
-    with monkeypatch.context() as patch:
-        scored = threading.Event()
-        before_each(patch, tokens, "_written", wait_at(8, scored, InputError("Chunk 8 is bad.")))
-        before_each(patch, losses, "put_losses", set_at(GROUP, scored))
-        assert "Chunk 8 is bad." in cli.refuses("eval", "alpha", *DATA)
-    kept = steps().count("score")
-    assert kept >= GROUP and "cut_windows" not in steps() and not list(Store.find().root.glob("tmp/*"))
-    written = before_each(monkeypatch, losses, "put_losses", lambda _: None)
-    cli("eval", "alpha", *DATA)
-    assert len(written) == steps().count("score") - kept
-
-
 @pytest.mark.parametrize(
     ("owner", "name", "missing"),
     [
+        (tokens, "_written", "cut_windows"),
         (shards.ShardWriter, "add", "cut_windows"),
         (losses, "put_losses", "summarize"),
         (sums.TokenTable, "add", "summarize"),
     ],
 )
-def test_a_fault_in_any_other_thread_reaches_the_user(cli, monkeypatch, owner, name, missing):
+def test_a_fault_in_any_step_reaches_the_user_and_the_scored_shards_are_kept(cli, monkeypatch, owner, name, missing):
     def fail(number):
         if number > 2:
             raise InputError("It broke.")
@@ -125,10 +72,12 @@ def test_a_fault_in_any_other_thread_reaches_the_user(cli, monkeypatch, owner, n
         assert "It broke." in cli.refuses("eval", "alpha", *DATA)
     assert missing not in steps() and (missing == "cut_windows" or steps().count("score") >= 2)
     assert not list(Store.find().root.glob("tmp/*"))
+    kept, written = steps().count("score"), before_each(monkeypatch, losses, "put_losses", lambda _: None)
+    cli("eval", "alpha", *DATA)
+    assert len(written) == steps().count("score") - kept
 
 
-def test_a_shard_that_is_damaged_under_the_early_summary_is_made_again(cli, monkeypatch):
-    monkeypatch.setattr(flow_runner.FlowRunner, "alongside", Runner.alongside)
+def test_a_shard_that_is_damaged_under_the_summary_is_made_again(cli, monkeypatch):
     expected = cli.json("eval", "alpha", *DATA, "--store", "sound")["results"][0]
 
     def damage(number):
@@ -146,46 +95,29 @@ def test_a_shard_that_is_damaged_under_the_early_summary_is_made_again(cli, monk
 
 @pytest.mark.parametrize("kind", [UnusableModelError, InputError])
 def test_a_model_that_fails_on_the_first_shards_is_tried_once(cli, monkeypatch, kind):
-    failed = threading.Event()
-
     def fail(_):
-        failed.set()
         raise kind("It broke.")
 
-    before_each(monkeypatch, tokens, "_written", wait_at(8, failed))
     tries = before_each(monkeypatch, Engine, "score", fail)
     assert "It broke." in cli.refuses("eval", "alpha", *DATA) and len(tries) == 1
     assert ("failed in an earlier run" in cli.refuses("eval", "alpha", *DATA)) == (kind is UnusableModelError)
 
 
-@pytest.fixture
-def many_tasks(monkeypatch, as_flow):
-    monkeypatch.setattr(tasks, "ITEMS_PER_TASK", 8)
-
-
-def test_a_waiting_task_checks_its_states_and_takes_over_the_head(cli, monkeypatch, many_tasks):
-    checked, path, ahead = set(), Store.path, threading.Event()
-
-    def noted(store, artifact):
-        checked.update([artifact] if artifact.kind == "states" else [])
-        set_at(8, ahead)(len(checked))
-        return path(store, artifact)
-
-    monkeypatch.setattr(Store, "path", noted)
-    passes = before_each(monkeypatch, Engine, "compare", wait_at(1, ahead))  # before the first task has read any
+def test_a_references_head_is_loaded_once_for_all_the_tasks(cli, monkeypatch):
+    passes = before_each(monkeypatch, Engine, "compare", lambda _: None)
     loads = before_each(monkeypatch, head_file, "load_head", lambda _: None)
     cli("compare", "alpha", "beta", *DATA)
     assert len(passes) > 1 and len(loads) == 1
 
 
-def test_a_head_is_loaded_again_once_its_checkpoint_was_touched(cli, project, monkeypatch, many_tasks):
+def test_a_head_is_loaded_again_once_its_checkpoint_was_touched(cli, project, monkeypatch):
     before_each(monkeypatch, Engine, "compare", lambda at: at == 1 and (project / "alpha/model.safetensors").touch())
     loads = before_each(monkeypatch, head_file, "load_head", lambda _: None)
     cli("compare", "alpha", "beta", *DATA)
     assert len(loads) == 2
 
 
-def test_states_that_a_waiting_task_finds_damaged_are_made_again(cli, monkeypatch, many_tasks):
+def test_states_that_a_later_task_finds_damaged_are_made_again(cli, monkeypatch):
     expected = cli.json("compare", "alpha", "beta", *DATA, "--store", "sound")["results"][0]
     cli("compare", "alpha", "alpha", *DATA)
     last = max(

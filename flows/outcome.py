@@ -1,0 +1,64 @@
+"""What came of a run."""
+
+import logging
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from lossbook.catalog.results import Result
+from lossbook.flows.plan import PlannedJob
+from lossbook.flows.terminal import visible
+from lossbook.store.errors import LossbookError
+from lossbook.store.folder import Store
+from lossbook.store.records import Record
+from lossbook.store.runs import Entry
+
+log = logging.getLogger("lossbook")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    command: str
+    run_id: str
+    store: Store
+    computed: int  # steps; in a dry run, those that are sure to be computed
+    cached: int
+    entries: list[Entry] = field(default_factory=list)
+    results: list[Result] = field(default_factory=list)  # of those entries that are rows of a view
+    records: dict[str, Record] = field(default_factory=dict)  # by id
+    plan: list[PlannedJob] | None = None  # of a dry run
+    notes: list[str] = field(default_factory=list)
+    failures: list[LossbookError] = field(default_factory=list)
+    breaches: dict[str, list[str]] = field(default_factory=dict)  # the limits that were exceeded, by slot
+    delivered: Any = None  # what the pipeline made of the published results
+
+    @property
+    def limits_exceeded(self) -> list[str]:
+        return [text for texts in self.breaches.values() for text in texts]
+
+    @property
+    def problems(self) -> list[str]:
+        """Either kind fails the flow, so that Prefect's automations can act on it."""
+        return [*map(str, self.failures), *self.limits_exceeded]
+
+    def of_kind(self, kind: str) -> list[Result]:
+        return [result for result in self.results if result.entry.kind == kind]
+
+    def record(self, result: Result) -> Record:
+        return self.records[str(result.entry.record_id)]
+
+    def summary(self, results: list[dict[str, Any]] | None = None) -> dict[str, Any]:
+        """What `--json` prints and a public flow returns."""
+        rows = [result.row for result in self.results] if results is None else results
+        summary = {"steps": {"computed": self.computed, "cached": self.cached}, "results": rows}
+        if self.plan is not None:
+            summary["jobs"] = [{"job": job.job, "state": job.state, "reason": job.reason} for job in self.plan]
+            summary["plan"] = [asdict(step) for job in self.plan for step in job.steps]
+        return summary
+
+    def or_raise(self) -> "Outcome":
+        """For Python callers, who get notes through the log and failures as exceptions."""
+        for note in self.notes:
+            log.warning(visible(note))
+        if self.failures:
+            raise self.failures[0]
+        return self

@@ -1,0 +1,61 @@
+"""`run`: all that a project file asks for, through the same pipelines as the commands."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lossbook.flows.execute import execute
+from lossbook.flows.options.groups import Spec
+from lossbook.flows.outcome import Outcome
+from lossbook.flows.project import tables
+from lossbook.flows.project.file import FILE_NAME
+from lossbook.flows.project.opening import open_project, project_path
+from lossbook.flows.project.paths import add_paths, report_of
+from lossbook.flows.project.scope import Scope
+from lossbook.flows.project.scorings import score_models
+from lossbook.flows.run import Run
+from lossbook.flows.run_file import Deliver
+
+
+def run_project(path: Spec = FILE_NAME, *, may_wait: bool = False, **given: Any) -> Outcome:
+    """With `may_wait`, there will be another run, and a model that is not there yet is left to it."""
+    file = project_path(path)
+    project, options = open_project(file, given)
+
+    def pipeline(run: Run) -> Deliver:
+        add_paths(run.inputs.paths, project, file)
+        _bring_up_to_date(Scope(run, project, options, may_wait))
+        return partial(_write_report, report_of(project, file))
+
+    return execute("run", pipeline, options, {"project": file}, base=file.parent)
+
+
+def _bring_up_to_date(scope: Scope) -> None:
+    """First all is found that reads or writes a file, so that no output can replace an input."""
+    run, project = scope.run, scope.project
+    sets = scope.each(tables.calibration, project.calibrations)
+    for name in project.models:
+        scope.add_model(name)
+    quantizations = scope.each(tables.quantization, project.quantizations)
+    filters = scope.each(tables.filtering, project.filters)
+    grids = scope.each(tables.grid, project.sweeps)
+    scope.each(tables.find_inputs, project.scorings)
+    run.begin()
+
+    for build in sets:
+        run.job(build.name, partial(build.report, run))
+    scope.each(tables.register, project.models)
+    for quantization in quantizations:
+        run.job(quantization.label, partial(quantization.report, run))
+    score_models(scope)
+    for filtering in filters:
+        run.job(filtering.label, partial(filtering.report, run))
+    for grid in grids:
+        grid.sweep(run)
+
+
+def _write_report(target: Path | None, outcome: Outcome) -> None:
+    if target:
+        from lossbook.catalog.report.page import write_report
+
+        write_report(outcome.store, target)
