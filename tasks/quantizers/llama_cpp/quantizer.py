@@ -62,8 +62,6 @@ def make(steps: Steps, setup: Setup, calibration: Calibration | None) -> tuple[R
     if calibration:
         matrix, more = importance_of(steps, calibration.parts, gguf, setup.tool, head)
         warnings += more
-        for option in options.keys() & programs.FILTERS:
-            programs.check_filter(option, options[option], steps.store.path(matrix))
     call = quantize_gguf(
         base=gguf,
         importance=matrix,

@@ -70,5 +70,8 @@ def quantize_gguf(
     programs.check_types(files, tensor_types, options)
     with work_folder(store) as work:
         matrix = store.path(importance) if importance else None
+        if matrix:
+            for option in options.keys() & programs.FILTERS:
+                programs.check_filter(option, options[option], matrix)
         path, warnings = programs.quantize(tool, files, scheme, matrix, tensor_types, options, work, how)
         return put_model(store, path, work, base, programs.QUANTIZE, warnings)
