@@ -27,7 +27,7 @@ from lossbook.tasks.engines.gguf_reader import Reader
 from lossbook.tasks.engines.llama_cpp.engine import LlamaEngine
 from lossbook.tasks.engines.llama_cpp.process import ask_once
 from lossbook.tasks.engines.scorer import Window
-from lossbook.tasks.models.engine_spec import llama_spec
+from lossbook.tasks.models.engines.llama_cpp import llama_spec
 
 LENGTH, SCHEMES, ORIGINAL = 512, ("Q8_0", "Q4_0"), "HuggingFaceTB/SmolLM2-135M"
 SCORING = ("--data", "text.txt", "--engine", "llama.cpp", "--json")

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from lossbook.flows.backends.launcher import Launcher
 from lossbook.flows.guest import as_guest
 from lossbook.flows.inputs import Inputs
-from lossbook.flows.options.groups import RunOptions, checked
+from lossbook.flows.options.declare import checked
+from lossbook.flows.options.groups import RunOptions
 from lossbook.flows.outcome import Outcome
 from lossbook.flows.run import MAX_REBUILDS, Done, Run
 from lossbook.flows.run_file import Deliver, RunWriter

@@ -13,7 +13,7 @@ from prefect.states import Failed
 
 from lossbook.flows.backends.flow import abridged, post_tables
 from lossbook.flows.backends.launcher import in_this_flow
-from lossbook.flows.options.groups import listed
+from lossbook.flows.options.declare import listed
 from lossbook.flows.outcome import Outcome
 from lossbook.flows.pipelines.calib import calib_pipeline
 from lossbook.flows.pipelines.compare import compare_pipeline

@@ -15,7 +15,8 @@ import pytest
 import lossbook
 import lossbook.flows
 from lossbook.cli.main import COMMANDS
-from lossbook.flows.options.groups import TraceOptions, declared
+from lossbook.flows.options.declare import declared
+from lossbook.flows.options.groups import TraceOptions
 
 import tiny
 from hub_standin import HubStandIn

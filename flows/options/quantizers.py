@@ -1,12 +1,12 @@
-"""The options of `quantize`, declared as in options.py."""
+"""The options of `quantize`."""
 
 import shlex
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Annotated, TypedDict
 
+from lossbook.flows.options.declare import Option
 from lossbook.flows.options.groups import (
-    Option,
     PickleOptions,
     ProjectOptions,
     ReadOptions,

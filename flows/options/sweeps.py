@@ -1,8 +1,9 @@
-"""The options of `sweep`, declared as in options.py."""
+"""The options of `sweep`."""
 
 from typing import Annotated, TypedDict
 
-from lossbook.flows.options.groups import CompareOptions, Option, Spec
+from lossbook.flows.options.declare import Option
+from lossbook.flows.options.groups import CompareOptions, Spec
 from lossbook.flows.options.quantizers import QuantizerOptions
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Annotated
 
-from lossbook.flows.options.groups import Option, StoreOptions
+from lossbook.flows.options.declare import Option
+from lossbook.flows.options.groups import StoreOptions
 
 
 class TransferOptions(StoreOptions, total=False):

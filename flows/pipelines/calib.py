@@ -4,13 +4,8 @@ from dataclasses import replace
 from functools import partial
 
 from lossbook.flows.execute import pipeline
-from lossbook.flows.options.groups import (
-    CalibOptions,
-    ReadOptions,
-    Spec,
-    listed,
-    pick,
-)
+from lossbook.flows.options.declare import listed, pick
+from lossbook.flows.options.groups import CalibOptions, ReadOptions, Spec
 from lossbook.flows.pipelines.sets import SetBuild
 from lossbook.flows.run import Run
 from lossbook.flows.run_file import Deliver

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from lossbook.flows.inputs import text_of
-from lossbook.flows.options.groups import CheckOptions, Spec, checked
-from lossbook.flows.pipelines.scores import dtype_for, placement_of
+from lossbook.flows.options.declare import checked
+from lossbook.flows.options.groups import CheckOptions, Spec
+from lossbook.flows.pipelines.scores import placement_of
 from lossbook.store.errors import InputError
 from lossbook.tasks.engines.check_report import Check
 from lossbook.tasks.models import loaded
+from lossbook.tasks.models.engines.transformers import dtype_for
 from lossbook.tasks.models.locate import ModelFiles, TokenizerFiles, locate_model, locate_tokenizer
 
 CPU_LENGTH, GPU_LENGTH = 256, 2048

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 
 from lossbook.flows.execute import pipeline
-from lossbook.flows.options.groups import CompareOptions, Spec, listed
+from lossbook.flows.options.declare import listed
+from lossbook.flows.options.groups import CompareOptions, Spec
 from lossbook.flows.pipelines.comparisons import Baseline, as_reference, compared
 from lossbook.flows.pipelines.eval import ScoreFile
 from lossbook.flows.pipelines.gates import check_limits

@@ -6,11 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lossbook.flows.options.groups import (
-    CompareOptions,
-    LimitOptions,
-    ScoreOptions,
-)
+from lossbook.flows.options.groups import CompareOptions, LimitOptions, ScoreOptions
 from lossbook.flows.pipelines.gates import gate_of
 from lossbook.flows.pipelines.overlap import overlap_entries
 from lossbook.flows.pipelines.register import registered_calibration
@@ -23,9 +19,9 @@ from lossbook.store.keys import digest_of
 from lossbook.store.records import Record
 from lossbook.store.runs import Entry
 from lossbook.tasks.engines.options import ENGINE_OPTIONS, engine_options, options_for
-from lossbook.tasks.engines.scorer import LLAMA_CPP, PLAIN
+from lossbook.tasks.engines.scorer import PLAIN, TRANSFORMERS
 from lossbook.tasks.models import loaded
-from lossbook.tasks.models.engine_spec import engine_for
+from lossbook.tasks.models.engine_table import engine_for, engine_named
 from lossbook.tasks.models.locate import ModelFiles
 from lossbook.tasks.models.placement import DTYPES
 from lossbook.tasks.steps.comparison_sums import summarize_comparison
@@ -73,7 +69,7 @@ class Baseline:
     def compare(self, run: Run, model: Evaluation) -> Compared:
         reference = self.reference
         names: dict[str, Any] = model.names | {"reference": reference.model.name, "reference_dtype": reference.dtype}
-        names |= {"reference_engine": LLAMA_CPP} if reference.engine.name == LLAMA_CPP else {}
+        names |= {} if reference.engine.name == TRANSFORMERS else {"reference_engine": reference.engine.name}
         if reference.engine_options != options_for(reference.engine.name, model.engine_options):
             names["options"] |= {"reference_engine_options": reference.engine_options}
         digests = model.digests | {"reference_digest": reference.model.digest}
@@ -160,7 +156,7 @@ class Baseline:
 
     def _states(self, run: Run, windows: Windows) -> tuple[Record | None, list[Record]]:
         """No head and no states for a reference that has to run beside each model."""
-        if self.reference.engine.name == LLAMA_CPP:  # known without loading it
+        if not engine_named(self.reference.engine.name).KEEPS_STATES:  # known without loading it
             return None, []
         head = run.step(reference_head(**self.reference.engine_arguments))
         if not head.facts["usable"]:
@@ -214,17 +210,19 @@ def as_reference(
     fixed = {one.checkpoint_dtype for one in others if one.digest in loaded.in_memory}
     if not asked and model.digest not in loaded.in_memory and len(fixed) == 1 and fixed <= set(DTYPES):
         (asked,) = fixed
-    if not asked and model.digest not in loaded.in_memory and data.options.get("engine") == LLAMA_CPP:
-        asked = "float32"  # as llama.cpp's activations are
+    if not asked and model.digest not in loaded.in_memory:
+        asked = engine_named(data.options.get("engine") or TRANSFORMERS).DTYPE  # as the other side will have
     engine, given = (
         options.get("reference_engine") or data.options.get("engine"),
         options.get("reference_engine_options"),
     )
     name, shared = engine_for(model, engine), engine_options(data.options.get("engine_options") or {})
-    if options.get("reference_engine") not in (None, name):
-        raise InputError(f"llama.cpp scores only GGUF files, and {model.name} is none. Drop --reference-engine.")
-    if name == LLAMA_CPP and options.get("reference_dtype"):
-        raise InputError(f"{model.name} runs under llama.cpp, in the types of its file. Drop --reference-dtype.")
+    if (chosen := options.get("reference_engine")) and chosen != name:
+        raise InputError(
+            f"{chosen} scores only {engine_named(chosen).TAKES}, and {model.name} is none. Drop --reference-engine."
+        )
+    if engine_named(name).DTYPE and options.get("reference_dtype"):
+        raise InputError(f"{model.name} runs under {name}, in the types of its file. Drop --reference-dtype.")
     if stray := [key for key in engine_options(given or {}) if ENGINE_OPTIONS[key].engine != name]:
         raise InputError(f"{model.name} runs under {name}, which has no option {stray[0]}. Drop it for the reference.")
     own = options_for(name, shared) if given is None else given
@@ -238,5 +236,5 @@ def compared(model: ModelFiles, reference: Evaluation, options: CompareOptions) 
     if model.context and length > model.context:
         raise InputError(f"The length {length} is above the context of {model.name}, {model.context}. Give --length.")
     apart = options.get("reference_dtype") or model.digest in loaded.in_memory or reference.dtype not in DTYPES
-    apart = apart or reference.engine.name == LLAMA_CPP
+    apart = apart or engine_named(reference.engine.name).DTYPE
     return Evaluation.of(model, reference.data, options, None if apart else reference.dtype)

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from lossbook.flows.execute import pipeline
 from lossbook.flows.inputs import Inputs
-from lossbook.flows.options.groups import EvalOptions, Spec, listed
+from lossbook.flows.options.declare import listed
+from lossbook.flows.options.groups import EvalOptions, Spec
 from lossbook.flows.outcome import Outcome
 from lossbook.flows.pipelines.gates import check_limits
 from lossbook.flows.pipelines.scores import Evaluation, at_step, data_for, named_models

@@ -12,7 +12,8 @@ from lossbook.catalog.conditions import check_condition, mentions, rows_where
 from lossbook.catalog.lookups import current_of_kind
 from lossbook.flows.execute import pipeline
 from lossbook.flows.inputs import Inputs
-from lossbook.flows.options.groups import FilterOptions, SelectOptions, Spec, TraceOptions, pick
+from lossbook.flows.options.declare import pick
+from lossbook.flows.options.groups import FilterOptions, SelectOptions, Spec, TraceOptions
 from lossbook.flows.outcome import Outcome
 from lossbook.flows.pipelines.scores import Evaluation, data_for
 from lossbook.flows.pipelines.windows import EvalData

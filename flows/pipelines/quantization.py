@@ -6,7 +6,7 @@ from typing import Any
 
 from lossbook.catalog.lookups import vocabulary_table
 from lossbook.flows.inputs import Inputs, name_entry
-from lossbook.flows.options.groups import check_choice, listed, pick
+from lossbook.flows.options.declare import check_choice, listed, pick
 from lossbook.flows.options.quantizers import QuantizerOptions
 from lossbook.flows.pipelines.registration import last_registration, registration
 from lossbook.flows.pipelines.sets import NamedSet

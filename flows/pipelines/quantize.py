@@ -8,7 +8,8 @@ from pathlib import Path
 from lossbook.catalog.lookups import calibration_named
 from lossbook.flows.execute import pipeline
 from lossbook.flows.inputs import Inputs, text_of
-from lossbook.flows.options.groups import CalibOptions, Spec, checked, pick
+from lossbook.flows.options.declare import checked, pick
+from lossbook.flows.options.groups import CalibOptions, Spec
 from lossbook.flows.options.quantizers import BuildOptions, QuantizeOptions
 from lossbook.flows.pipelines.quantization import Quantization, Quantized
 from lossbook.flows.pipelines.sets import NamedSet, SetBuild

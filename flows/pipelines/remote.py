@@ -9,7 +9,8 @@ from lossbook.catalog.entries import Stager
 from lossbook.catalog.lookups import forgotten_scores, results_without_records
 from lossbook.catalog.publish import publish
 from lossbook.flows.failures import explained
-from lossbook.flows.options.groups import Spec, checked
+from lossbook.flows.options.declare import checked
+from lossbook.flows.options.groups import Spec
 from lossbook.flows.options.transfers import PullOptions, PushOptions, TransferOptions
 from lossbook.flows.progress import Meter
 from lossbook.store.errors import InputError

@@ -17,12 +17,12 @@ from lossbook.store.keys import digest_of
 from lossbook.store.records import Record
 from lossbook.store.runs import Entry
 from lossbook.store.steps import Call
-from lossbook.tasks.engines.options import Value, engine_options, options_for
-from lossbook.tasks.engines.scorer import DEFAULT_ENGINE, LLAMA_CPP, EngineSpec
+from lossbook.tasks.engines.options import ENGINE_OPTIONS, Value, engine_options, options_for
+from lossbook.tasks.engines.scorer import DEFAULT_ENGINE, TRANSFORMERS, EngineSpec
 from lossbook.tasks.models import loaded
-from lossbook.tasks.models.engine_spec import engine_for, engine_spec, llama_spec
+from lossbook.tasks.models.engine_table import engine_for, engine_named
 from lossbook.tasks.models.locate import ModelFiles
-from lossbook.tasks.models.placement import Placement, resolve_dtype
+from lossbook.tasks.models.placement import Placement
 from lossbook.tasks.models.training import MAX_STEP
 from lossbook.tasks.sources.locate import Source
 from lossbook.tasks.steps.scores import score, summarize
@@ -51,35 +51,21 @@ class Evaluation:
     def of(cls, model: ModelFiles, data: EvalData, options: LoadOptions, dtype: str | None = None) -> "Evaluation":
         """`dtype` goes before that of the data's options."""
         asked, given = data.options.get("engine"), engine_options(data.options.get("engine_options") or {})
-        if asked != LLAMA_CPP and (stray := options_for(LLAMA_CPP, given)):
-            raise InputError(f"The engine option {min(stray)} is for llama.cpp. Add --engine llama.cpp, or drop it.")
-        name, placement = engine_for(model, asked), placement_of(options)
-        own = options_for(name, given)
-        unused = [f"--engine-option {key}" for key in given if key not in own]
-        if name == LLAMA_CPP:
-            threads = int(own.pop("threads", 0)) or None
-            model, placement = replace(model, libraries=()), replace(placement, threads=threads)
-            engine, dtype = llama_spec(own, placement.device), "float32"  # that of its activations and logits
-            # A GPU's kernels give other numbers than the CPU's, so they have a row of their own, even by default.
-            if layers := own.pop("gpu_layers", "all" if "gpus" in dict(engine.settings) else 0):
-                own["gpu_layers"] = layers
-            flags = {**data.options, **options, "device": placement.device not in (None, "cpu")}
-            idle = ("dtype", "batch_tokens", "max_memory", *(() if "gpus" in dict(engine.settings) else ["device"]))
-            unused += [f"--{flag}".replace("_", "-") for flag in idle if flags.get(flag)]
-        else:
-            model.require_window(data.options["length"] or 0)
-            dtype = dtype_for(model, placement, dtype or data.options.get("dtype"))
-            model = replace(model, allow_hub_kernels=bool(options.get("allow_hub_kernels")))
-            engine = engine_spec(model, dtype, own)
-            unused += ["--engine llama.cpp"] if asked == LLAMA_CPP else []
+        if stray := [key for key in given if ENGINE_OPTIONS[key].engine not in (asked, TRANSFORMERS)]:
+            other = ENGINE_OPTIONS[stray[0]].engine
+            raise InputError(f"The engine option {stray[0]} is for {other}. Add --engine {other}, or drop it.")
+        name = engine_for(model, asked)
+        unused = [f"--engine-option {key}" for key in given if ENGINE_OPTIONS[key].engine != name]
+        flags = {**options, **data.options, "shared_dtype": dtype}
+        setup = engine_named(name).set_up(model, placement_of(options), options_for(name, given), flags)
         return cls(
-            model=model,
-            dtype=dtype,
-            placement=placement,
+            model=setup.model,
+            dtype=setup.dtype,
+            placement=setup.placement,
             data=data,
-            engine=engine,
-            engine_options=own,
-            unused=tuple(unused),
+            engine=setup.spec,
+            engine_options=setup.options,
+            unused=(*unused, *setup.unused, *([f"--engine {asked}"] if asked not in (None, name) else [])),
         )
 
     @property
@@ -103,7 +89,7 @@ class Evaluation:
             "length": self.data.options["length"],
             "options": self.data.variations | ({"engine_options": self.engine_options} if self.engine_options else {}),
             "dtype": self.dtype,
-            **({"engine": LLAMA_CPP} if self.engine.name == LLAMA_CPP else {}),
+            **({} if self.engine.name == TRANSFORMERS else {"engine": self.engine.name}),
         }
 
     @property
@@ -152,7 +138,7 @@ class Evaluation:
         if losses[0].details.get("head") == "own logits":
             run.note(f"{self.model.name}: the tiled head failed its check, so its own logits were used.")
         given = (*self.model.notes, *self.data.tokenizer.notes, *self.data.source.notes)
-        if self.engine.name == LLAMA_CPP:
+        if engine_named(self.engine.name).HAS_TOKENIZER:
             own += tokenizer_warnings(run, self.model, self.data, windows)
         own += self.model.training.notes(self.model.name)
         body = self.names | self.digests | self.model.training.body | run.warnings(*own, *given)
@@ -206,14 +192,6 @@ class Evaluation:
 
 def placement_of(options: LoadOptions) -> Placement:
     return Placement.of(str(options.get("device") or "auto"), options.get("batch_tokens"), options.get("max_memory"))
-
-
-def dtype_for(model: ModelFiles, placement: Placement, asked: object) -> str:
-    if model.digest not in loaded.in_memory:
-        return resolve_dtype(str(asked or ""), placement.device, model.checkpoint_dtype)
-    if asked not in (None, model.checkpoint_dtype):  # it runs as it is
-        raise InputError(f"{model.name} is in memory in {model.checkpoint_dtype}. Convert it, or drop dtype.")
-    return str(model.checkpoint_dtype)
 
 
 def data_for(inputs: Inputs, model: ModelFiles, source: Source, options: TraceOptions) -> EvalData:

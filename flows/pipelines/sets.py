@@ -10,14 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from lossbook.flows.inputs import Inputs, name_entry, text_of
-from lossbook.flows.options.groups import (
-    CalibOptions,
-    ReadOptions,
-    RecipeOptions,
-    Spec,
-    check_choice,
-    pick,
-)
+from lossbook.flows.options.declare import check_choice, pick
+from lossbook.flows.options.groups import CalibOptions, ReadOptions, RecipeOptions, Spec
 from lossbook.flows.pipelines.overlap import checked_overlap
 from lossbook.flows.pipelines.parts import packed
 from lossbook.flows.pipelines.tokens import vocabulary_of

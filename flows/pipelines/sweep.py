@@ -6,7 +6,8 @@ from functools import partial
 
 from lossbook.flows.execute import pipeline
 from lossbook.flows.inputs import Inputs, text_of
-from lossbook.flows.options.groups import CalibOptions, Spec, checked, listed, pick
+from lossbook.flows.options.declare import checked, listed, pick
+from lossbook.flows.options.groups import CalibOptions, Spec
 from lossbook.flows.options.sweeps import SweepOptions, SweepSetOptions
 from lossbook.flows.pipelines.comparisons import Baseline, as_reference, compared
 from lossbook.flows.pipelines.eval import ScoreFile

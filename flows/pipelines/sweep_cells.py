@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from lossbook.flows.options.groups import pick
+from lossbook.flows.options.declare import pick
 from lossbook.flows.options.sweeps import SweepOptions, SweepSetOptions
 from lossbook.flows.pipelines.comparisons import Baseline, Compared, compared
 from lossbook.flows.pipelines.quantization import Quantization, Quantized

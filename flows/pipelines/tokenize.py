@@ -7,7 +7,8 @@ from pathlib import Path
 
 from lossbook.flows.execute import pipeline
 from lossbook.flows.inputs import name_entry
-from lossbook.flows.options.groups import ReadOptions, ScoreOptions, Spec, TokenizeOptions, pick
+from lossbook.flows.options.declare import pick
+from lossbook.flows.options.groups import ReadOptions, ScoreOptions, Spec, TokenizeOptions
 from lossbook.flows.pipelines.tokens import Columns, document_tokens, source_stream, vocabulary_of
 from lossbook.flows.pipelines.windows import EvalData
 from lossbook.flows.run import Run

@@ -4,7 +4,8 @@ from typing import Any
 
 from lossbook.flows.execute import pipeline
 from lossbook.flows.inputs import Inputs
-from lossbook.flows.options.groups import Spec, TraceOptions, check_least
+from lossbook.flows.options.declare import check_least
+from lossbook.flows.options.groups import Spec, TraceOptions
 from lossbook.flows.outcome import Outcome
 from lossbook.flows.pipelines.scores import Evaluation, data_for, placement_of
 from lossbook.flows.pipelines.tokens import vocabulary_of

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from lossbook.flows.options.groups import ReadOptions, ScoreOptions, TraceOptions, pick
+from lossbook.flows.options.declare import pick
+from lossbook.flows.options.groups import ReadOptions, ScoreOptions, TraceOptions
 from lossbook.flows.pipelines.token_files import token_file_tokens
 from lossbook.flows.pipelines.tokens import (
     Columns,

@@ -8,6 +8,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, create_model, model_validator
 
+from lossbook.flows.options.declare import checked, declared, pick
 from lossbook.flows.options.groups import (
     GateOptions,
     LimitOptions,
@@ -18,9 +19,6 @@ from lossbook.flows.options.groups import (
     SelectOptions,
     SetOptions,
     StepOptions,
-    checked,
-    declared,
-    pick,
 )
 from lossbook.flows.options.quantizers import QuantizerOptions
 from lossbook.flows.options.sweeps import GridOptions

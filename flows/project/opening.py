@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from lossbook.flows.options.groups import Spec, checked
+from lossbook.flows.options.declare import checked
+from lossbook.flows.options.groups import Spec
 from lossbook.flows.options.quantizers import RunProjectOptions
 from lossbook.flows.pipelines.scores import placement_of
 from lossbook.flows.project.file import FILE_NAME, Project, read_project

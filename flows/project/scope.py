@@ -7,7 +7,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 from lossbook.flows.inputs import Inputs
-from lossbook.flows.options.groups import EvalOptions, ReadOptions, StepOptions, pick
+from lossbook.flows.options.declare import pick
+from lossbook.flows.options.groups import EvalOptions, ReadOptions, StepOptions
 from lossbook.flows.options.quantizers import RunProjectOptions
 from lossbook.flows.pipelines.quantize import QuantizationJob
 from lossbook.flows.pipelines.scores import at_step, data_for

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from lossbook.flows.options.groups import CompareOptions, pick
+from lossbook.flows.options.declare import pick
+from lossbook.flows.options.groups import CompareOptions
 from lossbook.flows.pipelines.comparisons import Baseline, as_reference, compared
 from lossbook.flows.pipelines.references import compare_checkpoints, keyword_of
 from lossbook.flows.pipelines.scores import Evaluation

@@ -4,7 +4,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from lossbook.flows.options.groups import CalibOptions, FilterOptions, ReadOptions, SetOptions, checked, pick
+from lossbook.flows.options.declare import checked, pick
+from lossbook.flows.options.groups import CalibOptions, FilterOptions, ReadOptions, SetOptions
 from lossbook.flows.options.quantizers import QuantizeOptions, QuantizerOptions
 from lossbook.flows.options.sweeps import SweepOptions
 from lossbook.flows.pipelines.filter import Filtering

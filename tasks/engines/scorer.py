@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from lossbook.store.errors import InputError
 
-ENGINES = TRANSFORMERS, LLAMA_CPP = "transformers", "llama.cpp"
+TRANSFORMERS, LLAMA_CPP = "transformers", "llama.cpp"
 OF_THE_MACHINE = re.compile(
     r"memory|alloc|buffer size|cud[an]|cublas|gpu|mps|device|install|package|import|space|os error|connect|thread",
     re.IGNORECASE,

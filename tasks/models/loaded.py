@@ -12,17 +12,15 @@ import threading
 import weakref
 from contextvars import ContextVar
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lossbook.store.artifacts import Stored
 from lossbook.store.folder import Store
 from lossbook.store.hashing import ChangingFileError, stamp
 from lossbook.store.watch import Watch
 from lossbook.tasks.engines.checkpoint import Checkpoint
-from lossbook.tasks.engines.llama_cpp.process import ask_once
-from lossbook.tasks.engines.scorer import DEFAULT_ENGINE, LLAMA_CPP, PLAIN, EngineSpec, Scorer
-from lossbook.tasks.engines.transformers.cpu.heap import release_freed_memory
-from lossbook.tasks.models.llama_build import require_build
+from lossbook.tasks.engines.scorer import DEFAULT_ENGINE, PLAIN, EngineSpec, Scorer
+from lossbook.tasks.models.engine_table import engine_named
 from lossbook.tasks.models.locate import ModelFiles, TokenizerFiles
 from lossbook.tasks.models.placement import Placement, best_device
 from lossbook.tasks.models.precision import full_precision
@@ -31,7 +29,6 @@ from lossbook.tasks.models.tokenizer_files import SETTINGS, VOCABULARY
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-    from lossbook.tasks.engines.llama_cpp.engine import LlamaEngine
     from lossbook.tasks.engines.transformers.engine import Engine
     from lossbook.tasks.engines.transformers.head import Head
     from lossbook.tasks.tokenization.encoder import Encoder
@@ -64,7 +61,7 @@ class Models:
         self.head: tuple[object, Head] | None = None  # the last reference's, for as long as no model is freed
 
     def make_room(self, model: ModelFiles, beside: ModelFiles | None = None, spec: EngineSpec = DEFAULT_ENGINE) -> None:
-        if sum(held.size for held in self.engines.values()) + _size(model, spec) >= self.max_bytes:
+        if sum(held.size for held in self.engines.values()) + engine_named(spec.name).memory(model) >= self.max_bytes:
             self.free({key[0] for key in self.engines} - {beside and beside.digest})
 
     def free(self, digests: set[str] | None = None) -> None:
@@ -108,18 +105,14 @@ def engine(
         if key in held.engines and held.engines[key].is_stale:
             held.free({model.digest})
         if key not in held.engines:
-            if spec.name == LLAMA_CPP:  # A reference runs again with its model's placement, and must not be held twice.
+            if not engine_named(spec.name).KEEPS_STATES:
+                # A reference then runs again with its model's placement, and must not be held twice.
                 held.engines = {at: one for at, one in held.engines.items() if (at[0], at[3]) != (model.digest, spec)}
             held.make_room(model, beside, spec)
             watch = Watch(model.hashed)
-            if spec.name == LLAMA_CPP:
-                made = weights = _llama_engine(model, placement, spec)
-            else:
-                weights = module(model, dtype, placement)
-                with precision_for(model):
-                    made = engine_around(weights, model, placement, spec)
+            made, weights = engine_named(spec.name).load(model, dtype, placement, spec)
             watch.check()
-            held.engines[key] = _Held(made, _size(model, spec), watch)
+            held.engines[key] = _Held(made, engine_named(spec.name).memory(model), watch)
             if model.digest not in in_memory:
                 _alive.add(weights)
                 gc.collect(0)  # imports leave cycles that hold the loader's frames, and so the model
@@ -196,29 +189,6 @@ def engine_around(loaded: Any, model: ModelFiles, placement: Placement, spec: En
     return Engine(loaded, name=model.name, batch_tokens=placement.batch_tokens, owned=owned, allowed=allowed)
 
 
-def llama_tokens(model: ModelFiles, text: str) -> dict[str, Any]:
-    """What llama.cpp's own tokenizer makes of a text. A second process would cost 100 MB beside a loaded model."""
-    for (digest, _, _, spec), held in list(models.get().engines.items()):
-        if digest == model.digest and spec.name == LLAMA_CPP and not held.is_stale:
-            return cast("LlamaEngine", held.engine).tokenize(text)
-    return ask_once("tokenize the data", "tokenize", path=str(model.folder / str(model.gguf_file)), text=text)
-
-
-def _llama_engine(model: ModelFiles, placement: Placement, spec: EngineSpec) -> Scorer:
-    from lossbook.tasks.engines.llama_cpp.engine import LlamaEngine
-
-    release_freed_memory()  # building a large tokenizer leaves 300 MB
-    settings, index = dict(spec.settings), (placement.device or "").partition(":")[2]
-    return LlamaEngine(
-        model.folder / str(model.gguf_file),
-        settings,
-        name=model.name,
-        threads=placement.threads,
-        gpu=int(index) if index and "gpus" in settings else None,
-        check_build=partial(require_build, settings),
-    )
-
-
 def _new_encoder(files: TokenizerFiles) -> Encoder:
     from lossbook.tasks.tokenization.encoder import Encoder
     from lossbook.tasks.tokenization.snapshot import recall_snapshot, remember_snapshot, snapshot_of
@@ -265,8 +235,3 @@ def _refuse_new_files(tokenizer: TokenizerFiles) -> None:
             and (VOCABULARY.fullmatch(path.name) or SETTINGS.fullmatch(path.name))
         ):
             raise ChangingFileError(f"{path} appeared during the run, so the tokenizer was not used. Run again.")
-
-
-def _size(model: ModelFiles, spec: EngineSpec) -> int:
-    """At most, once it is loaded."""
-    return model.size if spec.name == LLAMA_CPP else max(model.size, 4 * (model.parameters or 0))

@@ -7,6 +7,7 @@ from lossbook.store.errors import LossbookError
 from lossbook.store.folder import Store
 from lossbook.store.steps import Output, step
 from lossbook.tasks.models import loaded
+from lossbook.tasks.models.engines import llama_cpp
 from lossbook.tasks.models.locate import ModelFiles, TokenizerFiles
 from lossbook.tasks.steps.tokens import LIBRARIES
 
@@ -27,7 +28,7 @@ def check_tokenizer(store: Store, *, shard: Stored, tokenizer: TokenizerFiles, m
     ours = encoder.encode_documents([text])[0].ids.tolist()
     facts: dict[str, int]
     try:
-        theirs = loaded.llama_tokens(model, text)
+        theirs = llama_cpp.llama_tokens(model, text)
     except LossbookError:  # It throws at a character that the vocabulary cannot spell. The scores stand all the same.
         differing, facts = [], {"failed": True}
     else:

@@ -6,7 +6,8 @@ import pytest
 
 import lossbook
 from lossbook.flows.backends import server
-from lossbook.flows.options.groups import ReadOptions, declared
+from lossbook.flows.options.declare import declared
+from lossbook.flows.options.groups import ReadOptions
 from lossbook.tasks.calibration.recipe import Part
 from lossbook.tasks.models import loaded
 from lossbook.tasks.sources.options import Reading

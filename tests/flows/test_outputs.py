@@ -70,12 +70,14 @@ def contents(folder):
 )
 def test_a_project_whose_output_meets_an_input_is_refused_and_nothing_is_written(linked, cli, old, new, message):
     (linked / "lossbook.toml").write_text(PROJECT.replace(old, new))
+    cli("trust")
     before = contents(linked)
     assert message in cli.refuses("run")
     assert contents(linked) == before
 
 
 def test_outputs_beside_the_inputs_are_fine(linked, cli):
+    cli("trust")
     for path in ("report.html", "alpha/report.html", "texts/.hidden/report.html", "checkpoints/report.html"):
         (linked / "lossbook.toml").write_text(PROJECT.replace("report.html", path))
         cli("run", "--dry-run")

@@ -59,7 +59,9 @@ def prepare_for_a_quantizer(store, folder):
 
 
 def check_ids(store, folder, monkeypatch):
-    monkeypatch.setattr("lossbook.tasks.models.loaded.llama_tokens", lambda *_: {"ids": [40, 41], "adds_bos": False})
+    monkeypatch.setattr(
+        "lossbook.tasks.models.engines.llama_cpp.llama_tokens", lambda *_: {"ids": [40, 41], "adds_bos": False}
+    )
     shards = (piece for record in all_records(store) if record.step == "cut_windows" for piece in record.pieces)
     model, shard = locate_model("one", base=folder), min(shards, key=lambda one: (one.count, one.digest))
     Cache(store, "pins").perform([check_tokenizer(shard=shard, tokenizer=model.tokenizer, model=model)])

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Unpack
 from lossbook.api.calls import InMemory, outcome_of, typed
 from lossbook.api.display import Displayed
 from lossbook.flows.guest import as_guest
-from lossbook.flows.options.groups import CalibOptions, Spec, Tokenizer, check_least, listed
+from lossbook.flows.options.declare import check_least, listed
+from lossbook.flows.options.groups import CalibOptions, Spec, Tokenizer
 from lossbook.flows.pipelines.calib import calib_pipeline
 from lossbook.store.exports import HeldObject
 

@@ -13,7 +13,8 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_callback import CallbackHandler
 
 from lossbook.api.calls import InMemory
-from lossbook.flows.options.groups import Data, StepOptions, TraceOptions, check_least, checked
+from lossbook.flows.options.declare import check_least, checked
+from lossbook.flows.options.groups import Data, StepOptions, TraceOptions
 from lossbook.flows.outcome import log
 from lossbook.flows.pipelines.training import training_pipeline
 from lossbook.flows.terminal import visible

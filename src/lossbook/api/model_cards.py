@@ -6,7 +6,8 @@ from typing import Any
 from lossbook.api.markdown import escaped, fenced, table_lines
 from lossbook.catalog.queries import Connection, connect, select
 from lossbook.flows.guest import as_guest
-from lossbook.flows.options.groups import Spec, listed
+from lossbook.flows.options.declare import listed
+from lossbook.flows.options.groups import Spec
 from lossbook.flows.quantities import number, size, spelled
 from lossbook.store.errors import InputError
 from lossbook.store.folder import Store

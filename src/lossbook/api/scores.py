@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, Unpack, overload
 
 from lossbook.api.calls import InMemory, outcome_of, typed
 from lossbook.api.display import Displayed, Table
-from lossbook.flows.options.groups import CompareOptions, Data, EvalOptions, Spec, listed
+from lossbook.flows.options.declare import listed
+from lossbook.flows.options.groups import CompareOptions, Data, EvalOptions, Spec
 from lossbook.flows.outcome import Outcome
 from lossbook.flows.pipelines.compare import compare_pipeline
 from lossbook.flows.pipelines.eval import eval_pipeline

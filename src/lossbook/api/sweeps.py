@@ -6,7 +6,8 @@ from typing import Any, Unpack
 
 from lossbook.api.calls import InMemory, outcome_of, typed
 from lossbook.api.display import Displayed, Table
-from lossbook.flows.options.groups import Data, Spec, listed
+from lossbook.flows.options.declare import listed
+from lossbook.flows.options.groups import Data, Spec
 from lossbook.flows.options.sweeps import SweepOptions
 from lossbook.flows.outcome import Outcome
 from lossbook.flows.pipelines.sweep import sweep_pipeline

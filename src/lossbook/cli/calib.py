@@ -9,7 +9,8 @@ import typer
 from lossbook.cli.options import Json, with_options
 from lossbook.cli.outcomes import run_command
 from lossbook.cli.output import print_table
-from lossbook.flows.options.groups import CalibOptions, check_choice
+from lossbook.flows.options.declare import check_choice
+from lossbook.flows.options.groups import CalibOptions
 from lossbook.flows.terminal import visible
 from lossbook.store.errors import InputError
 from lossbook.tasks.calibration.tools import TOOLS, round_trip, usage

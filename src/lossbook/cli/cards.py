@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from lossbook.cli.output import TABLE_ROWS, complain, print_table
-from lossbook.flows.options.groups import check_choice, declared, listed
+from lossbook.flows.options.declare import check_choice, declared, listed
 from lossbook.flows.terminal import CONTROL
 from lossbook.store.errors import InputError
 from lossbook.tasks.models.placement import DTYPES

@@ -9,7 +9,8 @@ from typing import Annotated, Any, TypeVar, get_origin
 import typer
 from typer.core import TyperCommand
 
-from lossbook.flows.options.groups import StoreOptions, declared
+from lossbook.flows.options.declare import declared
+from lossbook.flows.options.groups import StoreOptions
 from lossbook.store.errors import InputError, refuse_secrets
 
 F = TypeVar("F", bound=Callable[..., None])

@@ -12,7 +12,7 @@ import typer
 from lossbook.api.markdown import table_lines
 from lossbook.cli.options import StoreFolder
 from lossbook.cli.output import TABLE_ROWS, as_json, complain, print_table
-from lossbook.flows.options.groups import check_choice
+from lossbook.flows.options.declare import check_choice
 from lossbook.flows.terminal import visible
 
 if TYPE_CHECKING:

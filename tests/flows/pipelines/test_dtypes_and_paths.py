@@ -5,7 +5,8 @@ import torch
 import transformers
 
 import lossbook
-from lossbook.flows.options.groups import EvalOptions, checked
+from lossbook.flows.options.declare import checked
+from lossbook.flows.options.groups import EvalOptions
 from lossbook.flows.pipelines.comparisons import Baseline
 from lossbook.tasks.engines import softmax
 from lossbook.tasks.engines.scorer import DEFAULT_ENGINE
@@ -26,7 +27,7 @@ def test_results_from_rounded_logits_miss_and_float32_ones_hit(project, cli, mon
         ("compare", "beta", "alpha", *DATA, "--reference-dtype", "bfloat16"),
     ]
     with monkeypatch.context() as patch:  # the keys of the first release
-        patch.setattr("lossbook.flows.pipelines.scores.engine_spec", lambda *_: DEFAULT_ENGINE)
+        patch.setattr("lossbook.tasks.models.engines.transformers.engine_spec", lambda *_: DEFAULT_ENGINE)
         before = [cli.json(*command)["results"][0] for command in commands]
     marked = [["round logits" in text for text in row["warnings"]] for row in before]
     assert marked == [[], [True], [False, True]] and before[2]["warnings"][1].startswith("beta was scored")

@@ -11,11 +11,12 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lossbook
-from lossbook.flows.options.groups import EvalOptions, checked
+from lossbook.flows.options.declare import checked
+from lossbook.flows.options.groups import EvalOptions
 from lossbook.flows.pipelines.scores import Evaluation
 from lossbook.store import steps
 from lossbook.tasks.engines.llama_cpp.process import Process
-from lossbook.tasks.models import engine_spec
+from lossbook.tasks.models.engines import llama_cpp as llama_engine
 from lossbook.tasks.models.locate import locate_model
 
 import gguf_models
@@ -110,8 +111,8 @@ def test_what_can_move_the_number_is_keyed_and_nothing_else(ggufs, cli, monkeypa
         assert score(reuse_across_versions=True).cached and not score().cached
     monkeypatch.setenv("GGML_CPU_DISABLE_FUSION", "1")
     assert score().score_id != first.score_id
-    build = engine_spec.installed_build()
-    monkeypatch.setattr(engine_spec, "installed_build", lambda: build | {"features": "CPU : NEON"})
+    build = llama_engine.installed_build()
+    monkeypatch.setattr(llama_engine, "installed_build", lambda: build | {"features": "CPU : NEON"})
     with pytest.raises(lossbook.LossbookError, match="same build"):
         score()
 
@@ -222,13 +223,13 @@ def test_refusals_that_need_no_binding(project, cli, monkeypatch):
     ],
 )
 def test_the_defaults_follow_the_build(monkeypatch, build, device, expected):
-    monkeypatch.setattr(engine_spec, "installed_build", lambda: {"features": "", "gpus": [], "blas": False} | build)
-    settings = dict(engine_spec.llama_spec({}, device).settings)
+    monkeypatch.setattr(llama_engine, "installed_build", lambda: {"features": "", "gpus": [], "blas": False} | build)
+    settings = dict(llama_engine.llama_spec({}, device).settings)
     assert tuple(map(settings.get, ("gpu_layers", "micro_batch", "gpus"))) == expected
 
 
 def test_a_gpu_by_default_has_the_row_of_all_layers_and_not_that_of_the_cpu(project, monkeypatch):
-    monkeypatch.setattr(engine_spec, "installed_build", lambda: {"features": "", "gpus": ["A"], "blas": False})
+    monkeypatch.setattr(llama_engine, "installed_build", lambda: {"features": "", "gpus": ["A"], "blas": False})
     model = locate_model(str(convert("alpha")), base=project)
 
     def options(device=None, **given):

@@ -36,7 +36,7 @@ def as_gguf(folder, name):
 def score_unchecked(cli, monkeypatch, model):
     """Leave a result under the plain key, as a store of the first release holds."""
     with monkeypatch.context() as patch:
-        patch.setattr("lossbook.flows.pipelines.scores.engine_spec", lambda *_: DEFAULT_ENGINE)
+        patch.setattr("lossbook.tasks.models.engines.transformers.engine_spec", lambda *_: DEFAULT_ENGINE)
         patch.setattr(load, "account", lambda *_: [])
         return cli.json("eval", model, *STORY)["results"][0]
 

@@ -18,7 +18,7 @@ from lossbook.tasks.engines.transformers.engine import Engine
 from lossbook.tasks.engines.transformers.load import load_model
 from lossbook.tasks.engines.transformers.quiet import quiet
 from lossbook.tasks.models import accounted
-from lossbook.tasks.models.engine_spec import engine_spec
+from lossbook.tasks.models.engines.transformers import engine_spec
 from lossbook.tasks.models.locate import locate_model
 
 LAYER = "model.layers.0."

@@ -15,7 +15,7 @@ from lossbook.tasks.engines.scorer import NonFiniteLossError, UnusableModelError
 from lossbook.tasks.engines.transformers.engine import Engine, Shortcut
 from lossbook.tasks.engines.transformers.head import Head
 from lossbook.tasks.engines.transformers.head_file import load_head, save_head
-from lossbook.tasks.models.engine_spec import llama_spec
+from lossbook.tasks.models.engines.llama_cpp import llama_spec
 
 import tiny
 from gguf_models import write_gguf
