@@ -17,7 +17,7 @@ from tokenizers import Tokenizer
 
 from lossbook.store.steps import library_version
 from lossbook.tasks.tokenization.encoded import Batch, Encoded
-from lossbook.tasks.tokenization.split_points import SplitPoints
+from lossbook.tasks.tokenization.split_points import MAX_UNCUT, SplitPoints
 from lossbook.tasks.tokenization.vocabulary import Vocabulary
 
 # What has passed the slow tests of test_bulk.py: a machine, a fastokens and a tokenizers, then the tokenizers' digests.
@@ -42,8 +42,8 @@ class BulkEncoder:
         self._loading = threading.Lock()
 
     def encode(self, texts: Sequence[str]) -> Batch | None:
-        """None for a batch that is small, or that it cannot be trusted with."""
-        if sum(map(len, texts)) < MIN_CHARACTERS:
+        """None for a batch that is small, that has a text too long for one call, or that it cannot be trusted with."""
+        if sum(map(len, texts)) < MIN_CHARACTERS or max(map(len, texts)) > MAX_UNCUT:
             return None
         with self._loading:
             fast = self._fast
