@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lossbook.flows.backends.launcher import Launcher
-from lossbook.flows.guest import as_guest
 from lossbook.flows.inputs import Inputs
 from lossbook.flows.options.declare import checked
 from lossbook.flows.options.groups import RunOptions
 from lossbook.flows.outcome import Outcome
+from lossbook.flows.process_globals import restore_globals
 from lossbook.flows.run import MAX_REBUILDS, Done, Run
 from lossbook.flows.run_file import Deliver, RunWriter
 from lossbook.flows.session import current_session
@@ -45,7 +45,7 @@ def pipeline(command: str, group: type) -> Callable[[Callable[..., Deliver | Non
     return lambda function: Pipeline(function, command, group)
 
 
-@as_guest()
+@restore_globals()
 def execute(
     command: str,
     function: Callable[[Run], Deliver | None],

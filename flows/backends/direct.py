@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from lossbook.flows.backends.environment import import_prefect
 from lossbook.flows.options.groups import RunOptions
 from lossbook.flows.outcome import Outcome
 from lossbook.flows.plan import JobProgress
@@ -66,6 +67,7 @@ class Backend(contextlib.ExitStack):
         self._meter = Meter(quiet=options.get("quiet", False))
         self._cluster: Cluster | None = None
         if options.get("dask") or options.get("workers"):
+            import_prefect()
             from lossbook.flows.backends import cluster
 
             self._cluster = self.enter_context(cluster.Cluster(options.get("dask"), options.get("workers")))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-from lossbook.flows.guest import as_guest
+from lossbook.flows.backends.environment import import_prefect
 from lossbook.flows.options.groups import RunOptions
 from lossbook.flows.outcome import Outcome
 from lossbook.flows.plan import JobProgress
@@ -80,8 +80,8 @@ class Launcher(contextlib.ExitStack):
         local = self.enter_context(server.lease())  # a session's server may have been stopped
         if alone := not (self._options.get("dask") or self._options.get("workers")):
             preload(first)
-        with as_guest():  # gives the root logger back before the work, which may take hours
-            from lossbook.flows.backends.flow import OwnFlow
+        import_prefect()
+        from lossbook.flows.backends.flow import OwnFlow
 
         self.enter_context(server.connected(local, alone=alone))
         given = {**self._arguments, **self._options}

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from lossbook.flows.guest import as_guest
+from lossbook.flows.process_globals import restore_globals
 from lossbook.store.errors import InputError, LossbookError
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     for module, names in _MODULES.items():
         if name in names:
-            with as_guest():  # importing rich draws from `random`
+            with restore_globals():  # importing rich draws from `random`
                 return getattr(importlib.import_module(f"lossbook.api.{module}"), name)
     raise AttributeError(f"module 'lossbook' has no attribute {name!r}")
 

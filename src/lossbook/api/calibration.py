@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Unpack
 
 from lossbook.api.calls import InMemory, outcome_of, typed
 from lossbook.api.display import Displayed
-from lossbook.flows.guest import as_guest
 from lossbook.flows.options.declare import check_least, listed
 from lossbook.flows.options.groups import CalibOptions, Spec, Tokenizer
 from lossbook.flows.pipelines.calib import calib_pipeline
+from lossbook.flows.process_globals import restore_globals
 from lossbook.store.exports import HeldObject
 
 if TYPE_CHECKING:
@@ -47,19 +47,19 @@ class CalibrationSet(Displayed):
     def __len__(self) -> int:
         return self.rows
 
-    @as_guest()
+    @restore_globals()
     def tensor(self, device: "torch.device | str | None" = None) -> "torch.Tensor":
         """The ids as int64, of shape [rows, length]."""
         import torch
 
         return torch.tensor(self._ids(), device=device)
 
-    @as_guest()
+    @restore_globals()
     def lists(self) -> list[list[int]]:
         rows: list[list[int]] = self._ids().tolist()
         return rows
 
-    @as_guest()
+    @restore_globals()
     def dataset(self) -> "datasets.Dataset":
         """With the columns `input_ids` and `attention_mask`, as llm-compressor and GPTQModel take them."""
         import datasets
@@ -68,7 +68,7 @@ class CalibrationSet(Displayed):
         ids = np.array(self._ids())
         return datasets.Dataset.from_dict({"input_ids": ids, "attention_mask": np.ones_like(ids)})
 
-    @as_guest()
+    @restore_globals()
     def batches(self, size: int = 1, device: "torch.device | str | None" = None) -> "Iterator[dict[str, torch.Tensor]]":
         """Up to `size` rows at a time, in order, ready for `model(**batch)`."""
         import torch

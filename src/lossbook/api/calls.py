@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 from lossbook.catalog.results import Result
 from lossbook.flows.execute import Pipeline
-from lossbook.flows.guest import as_guest
 from lossbook.flows.options.groups import Data, Spec
 from lossbook.flows.outcome import Outcome
+from lossbook.flows.process_globals import restore_globals
 from lossbook.store.errors import InputError
 from lossbook.tasks.models.in_memory import model_in_memory, tokenizer_in_memory
 from lossbook.tasks.models.locate import ModelFiles, TokenizerFiles
@@ -26,7 +26,7 @@ class InMemory(contextlib.ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self._names: Counter[str] = Counter()
-        self.enter_context(as_guest())  # hashing and saving an object uses its libraries too
+        self.enter_context(restore_globals())  # hashing and saving an object uses its libraries too
 
     def tokenizer(self, tokenizer: Any) -> Spec | TokenizerFiles:
         return (

@@ -5,9 +5,9 @@ from typing import Any
 
 from lossbook.api.markdown import escaped, fenced, table_lines
 from lossbook.catalog.queries import Connection, connect, select
-from lossbook.flows.guest import as_guest
 from lossbook.flows.options.declare import listed
 from lossbook.flows.options.groups import Spec
+from lossbook.flows.process_globals import restore_globals
 from lossbook.flows.quantities import number, size, spelled
 from lossbook.store.errors import InputError
 from lossbook.store.folder import Store
@@ -35,7 +35,7 @@ PAIR = """
 """
 
 
-@as_guest()
+@restore_globals()
 def model_card(results: Any, *, command: str | None = None, store: Spec | None = None) -> str:
     """Markdown for a model card: a table for each dataset and protocol, with how its figures were made.
 

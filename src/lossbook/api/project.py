@@ -7,10 +7,10 @@ from lossbook.api.display import Displayed, Table
 from lossbook.api.filters import Selection
 from lossbook.api.scores import Comparison, Score, comparisons_of, scores_of
 from lossbook.api.sweeps import Sweep, sweeps_of
-from lossbook.flows.guest import as_guest
 from lossbook.flows.options.groups import Spec
 from lossbook.flows.options.quantizers import RunProjectOptions
 from lossbook.flows.pipelines.filter import selections_of
+from lossbook.flows.process_globals import restore_globals
 from lossbook.flows.project.pipeline import run_project
 
 
@@ -30,7 +30,7 @@ class Run(Displayed):
     sweeps: list[Sweep] = field(default_factory=list)
 
 
-@as_guest()
+@restore_globals()
 def run(path: Spec = "lossbook.toml", **options: Unpack[RunProjectOptions]) -> Run:
     """Bring a project up to date. The options are those of `lossbook run`, with underscores.
 

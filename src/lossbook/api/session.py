@@ -21,8 +21,8 @@ from lossbook.api import (
     traces,
 )
 from lossbook.flows import session
-from lossbook.flows.guest import as_guest
 from lossbook.flows.options.groups import Spec
+from lossbook.flows.process_globals import restore_globals
 from lossbook.store.folder import Store
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -74,7 +74,7 @@ class Session:
     def connect(self) -> duckdb.DuckDBPyConnection:
         return catalog.connect(self.store)
 
-    @as_guest()
+    @restore_globals()
     def close(self) -> None:
         self._shared.close()
 

@@ -80,6 +80,8 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
             stream.flush()
+    if finalizers := sys.modules.get("multiprocessing.util"):
+        finalizers._run_finalizers(0)  # frees the named semaphore of tqdm's lock, or Python reports it as leaked
     # Everything is on disk by now, and tearing down torch and Prefect would take another second.
     os._exit(status)
 

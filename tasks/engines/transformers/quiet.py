@@ -35,20 +35,35 @@ def quiet() -> Iterator[list[str]]:
     bar, logger = importlib.import_module("tqdm").tqdm, get_logger()
     collector = _Collector()
     # GPTQModel prints its log, which would spoil a result in JSON.
-    with _one_at_a_time, warnings.catch_warnings(), redirect_stdout(sys.stderr):
+    with _one_at_a_time, _warnings_to(collector), redirect_stdout(sys.stderr):
         level, handlers, propagate, start_bar = logger.level, logger.handlers, logger.propagate, bar.__init__
 
         def start_hidden(self: Any, *args: Any, **options: Any) -> None:
             start_bar(self, *args, **options | {"disable": True})
 
-        warnings.simplefilter("ignore")
-        warnings.simplefilter("always", UserWarning)
-        warnings.showwarning = collector.hear
         warning_once.cache_clear()  # or only the first model of a process would be warned about
         logger.handlers, logger.propagate, bar.__init__ = [collector], False, start_hidden
         logger.setLevel(logging.WARNING)
         try:
             yield collector.heard
         finally:
-            logger.handlers, logger.propagate, bar.__init__ = handlers, propagate, start_bar
-            logger.setLevel(level)
+            logger.removeHandler(collector)  # Another thread may have added a handler, or set the level.
+            logger.handlers, logger.propagate, bar.__init__ = handlers + logger.handlers, propagate, start_bar
+            if logger.level == logging.WARNING:
+                logger.setLevel(level)
+
+
+@contextmanager
+def _warnings_to(collector: _Collector) -> Iterator[None]:
+    """`catch_warnings` around the block would also drop the filters that other threads add meanwhile."""
+    filters: Any = warnings.filters
+    ours = [(action, None, kind, None, 0) for action, kind in (("always", UserWarning), ("ignore", Warning))]
+    with warnings.catch_warnings():  # It forgets which warnings have been shown, so that they are heard again.
+        filters[:0] = ours
+    show, warnings.showwarning = warnings.showwarning, collector.hear
+    try:
+        yield
+    finally:
+        filters[:] = [one for one in filters if not any(one is own for own in ours)]
+        if warnings.showwarning == collector.hear:
+            warnings.showwarning = show
