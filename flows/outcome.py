@@ -6,9 +6,9 @@ from typing import Any
 
 from lossbook.catalog.results import Result
 from lossbook.flows.plan import PlannedJob
-from lossbook.flows.terminal import visible
 from lossbook.store.errors import LossbookError
 from lossbook.store.folder import Store
+from lossbook.store.formatting import visible
 from lossbook.store.records import Record
 from lossbook.store.runs import Entry
 

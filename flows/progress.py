@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Column
 
-from lossbook.flows.terminal import visible
 from lossbook.store import progress
+from lossbook.store.formatting import visible
 from lossbook.store.steps import Call
 
 SECONDS_BETWEEN_LINES = 30

@@ -1,6 +1,5 @@
-"""Durations, sizes, figures and options as people write them."""
+"""Durations, sizes and options as people write them."""
 
-import math
 import re
 from typing import Any
 
@@ -21,27 +20,6 @@ def parse_size(text: str) -> int:
     if not found:
         raise InputError(f"--max-size is {text!r}. Give a size, as in 500MB or 20GiB.")
     return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
-
-
-def number(value: float | None, digits: int = 5) -> str:
-    """About `digits` significant digits, without an exponent for ordinary sizes."""
-    if value is None:
-        return "-"
-    if value == 0 or not 1e-5 <= abs(value) < 1e9:
-        return f"{value:.{digits}g}"
-    return f"{value:,.{max(0, digits - 1 - math.floor(math.log10(abs(value))))}f}"
-
-
-def interval(low: float | None, high: float | None, digits: int = 4) -> str:
-    return "-" if low is None else f"{number(low, digits)} to {number(high, digits)}"
-
-
-def size(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 1000:
-            return f"{count:.{0 if unit == 'B' else 1}f} {unit}"
-        count /= 1000
-    return f"{count:.1f} TB"
 
 
 def spelled(options: dict[str, Any]) -> list[str]:

@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from lossbook.catalog.report.labels import Row, number, with_exponent
+from lossbook.catalog.report.labels import Row, number
+from lossbook.store.formatting import with_exponent
 
 MAX_STEPS = 5  # six labels fit side by side on a phone
 MAX_LABEL_LENGTH = 6  # characters, for that to hold

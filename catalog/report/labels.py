@@ -1,20 +1,13 @@
 """How numbers, names and settings are written on the page."""
 
-import math
 import os
 import re
 from datetime import UTC, datetime
 from typing import Any
 
+from lossbook.store import formatting
+
 Row = dict[str, Any]  # a row of one of the catalog's views
-
-MISSING = "–"
-# These are invisible, or reorder the text around them.
-CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
-
-
-def visible(text: str) -> str:
-    return CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def shortened(text: str, max_length: int = 160) -> str:
@@ -29,40 +22,24 @@ def stem(names: list[str]) -> str:
     return found[0] if found and len(names) > 2 else ""
 
 
+def _typeset(text: str) -> str:
+    return "–" if text in (formatting.MISSING, "nan") else re.sub("^-", "−", text).replace("inf", "∞")
+
+
 def number(value: float | None, digits: int = 5) -> str:
-    """About `digits` significant digits, without an exponent for ordinary sizes."""
-    if value is None or math.isnan(value):
-        return MISSING
-    if math.isinf(value):
-        return "∞"
-    if value == 0:
-        return "0"
-    if not 1e-4 <= abs(value) < 1e7:
-        return with_exponent(value, min(digits, 3))
-    return f"{value:,.{max(0, digits - 1 - math.floor(math.log10(abs(value))))}f}"
-
-
-def with_exponent(value: float, digits: int) -> str:
-    mantissa, exponent = f"{value:.{digits - 1}e}".split("e")
-    return f"{mantissa}e{int(exponent)}"
+    return _typeset(formatting.number(value, digits))
 
 
 def change(ratio: float) -> str:
-    """A ratio as a percentage, or as a factor where a percentage would be hard to read."""
-    if not 0.1 < ratio < 10:
-        return f"×{number(ratio, 3)}"
-    return "0%" if ratio == 1 else f"{ratio - 1:+.{3 if abs(ratio - 1) < 1e-3 else 2}%}".replace("-", "−")
+    return _typeset(formatting.change(ratio))
 
 
 def size(count: float | None) -> str:
-    if not count:
-        return MISSING
-    power = min(4, int(math.log10(count) // 3))
-    return f"{count / 1000**power:.4g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+    return _typeset(formatting.size(count or None))
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    return formatting.counted(count, noun + "{|s}")
 
 
 def moment(time: datetime) -> str:

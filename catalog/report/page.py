@@ -25,6 +25,7 @@ from lossbook.catalog.report.ranking import MAX_ROWS, MAX_TABLES
 from lossbook.catalog.report.remarks import Remarks
 from lossbook.store.exports import replacing
 from lossbook.store.folder import Store
+from lossbook.store.formatting import percent, visible
 from lossbook.store.pins import gc_paused
 
 _FOLDER = Path(__file__).parent
@@ -40,6 +41,7 @@ _FILTERS = (
     labels.shortened,
     labels.size,
     labels.stem,
+    percent,
 )
 
 
@@ -83,7 +85,7 @@ def _render(sections: dict[str, Any]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_FOLDER),
         autoescape=True,
-        finalize=lambda value: labels.visible(value) if type(value) is str else value,  # Markup is ours
+        finalize=lambda value: visible(value) if type(value) is str else value,  # Markup is ours
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

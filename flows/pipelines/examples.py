@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from lossbook.flows.run import Run
 from lossbook.store.artifacts import Stored
 from lossbook.store.errors import InputError
+from lossbook.store.formatting import counted
 from lossbook.store.records import Record
 from lossbook.store.steps import Call
-from lossbook.tasks.sources.counts import counted
 from lossbook.tasks.steps.tokens import BadExampleError
 
 

@@ -20,13 +20,13 @@ from lossbook.flows.pipelines.windows import EvalData
 from lossbook.flows.run import Run
 from lossbook.store.errors import InputError
 from lossbook.store.exports import check_target
+from lossbook.store.formatting import counted
 from lossbook.store.keys import digest_of
 from lossbook.store.memo import remembered
 from lossbook.store.records import Record
 from lossbook.store.runs import Entry
 from lossbook.store.watch import Watch
 from lossbook.tasks.models.locate import ModelFiles
-from lossbook.tasks.sources.counts import counted
 from lossbook.tasks.sources.locate import Source, locate_source
 from lossbook.tasks.sources.options import Row
 

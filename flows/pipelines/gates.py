@@ -12,14 +12,15 @@ from lossbook.flows.pipelines.windows import EvalData
 from lossbook.flows.run import Gate
 from lossbook.store.errors import InputError, suggestion
 from lossbook.store.folder import Store
+from lossbook.store.formatting import number
 from lossbook.store.memo import remembered
 from lossbook.tasks.sources.options import Tally
 
 # For each option: its least value, the column that it judges, and how a figure and the limit are told.
 LIMITS = {
-    "max_kl": (0, "kl_mean", "its mean KL is {:.4g}, above the limit of {:g}"),
-    "max_increase": (-math.inf, "ratio", "its perplexity is {:+.3g}%, above the limit of {:g}%"),
-    "max_perplexity": (1, "perplexity", "its perplexity is {:.6g}, above the limit of {:g}"),
+    "max_kl": (0, "kl_mean", "its mean KL is {}, above the limit of {}"),
+    "max_increase": (-math.inf, "ratio", "its perplexity is {}%, above the limit of {}%"),
+    "max_perplexity": (1, "perplexity", "its perplexity is {}, above the limit of {}"),
 }
 MAX_TOLD = 20  # breaches of one result
 MAX_LISTED = 100  # columns
@@ -76,7 +77,8 @@ def _exceeded(limits: Mapping[str, Any], row: dict[str, Any]) -> Iterator[str]:
             yield f"{name.replace('_', '-')} cannot be judged. {why.removesuffix('.')}"
         # NaN is neither above nor within a limit, and must not pass.
         elif not (figure := 100 * (row[column] - 1) if column == "ratio" else row[column]) <= limit:
-            yield text.format(figure, limit)
+            sign = "+" if column == "ratio" and figure > 0 else ""
+            yield text.format(sign + number(figure), f"{limit:,.12g}")
 
 
 def _require_column(data: EvalData, column: str) -> bool:

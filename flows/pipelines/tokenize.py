@@ -15,11 +15,11 @@ from lossbook.flows.run import Run
 from lossbook.store.artifacts import Artifact
 from lossbook.store.errors import InputError
 from lossbook.store.exports import check_target
+from lossbook.store.formatting import counted
 from lossbook.store.keys import digest_of
 from lossbook.store.records import Record
 from lossbook.store.runs import Entry
 from lossbook.tasks.models.locate import TokenizerFiles
-from lossbook.tasks.sources.counts import counted
 from lossbook.tasks.sources.formats import format_of
 from lossbook.tasks.sources.locate import Source
 from lossbook.tasks.sources.options import Reading

@@ -19,12 +19,12 @@ from lossbook.flows.pipelines.tokens import (
 from lossbook.flows.run import Run
 from lossbook.store.artifacts import Stored
 from lossbook.store.errors import InputError
+from lossbook.store.formatting import counted
 from lossbook.store.keys import digest_of
 from lossbook.store.records import Record
 from lossbook.tasks.engines.scorer import BadWindowError
 from lossbook.tasks.models.locate import TokenizerFiles
 from lossbook.tasks.scoring.protocols import PROTOCOLS, Protocol, Windowing
-from lossbook.tasks.sources.counts import counted
 from lossbook.tasks.sources.locate import Source
 from lossbook.tasks.sources.options import Reading
 from lossbook.tasks.sources.tokenized import TokenFile, token_file

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lossbook.store.errors import InputError
+from lossbook.store.formatting import counted
 from lossbook.store.keys import added
-from lossbook.tasks.sources.counts import counted
 
 # Far above real use: the longest books have about 10 million characters, and tool calls nest about ten deep.
 MAX_ROW_CHARACTERS = 64 << 20

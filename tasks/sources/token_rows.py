@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 from lossbook.store.errors import InputError
+from lossbook.store.formatting import counted
 from lossbook.tasks.formats.tables import list_rows
 from lossbook.tasks.formats.token_arrays import Array, arrays_of
 from lossbook.tasks.formats.token_columns import LISTS, MASKS, Findings, TokenRow, documents_in, is_needed
 from lossbook.tasks.formats.token_layout import IDS, Shard, plain_name
 from lossbook.tasks.formats.token_reader import array_rows
 from lossbook.tasks.sources.arrow_rows import CELL_ERRORS, batches
-from lossbook.tasks.sources.counts import counted
 from lossbook.tasks.sources.locate import Source
 from lossbook.tasks.sources.options import Reading, Row, Tally, bad_row
 from lossbook.tasks.sources.rows import file_rows, files_of, streamed_rows

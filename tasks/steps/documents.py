@@ -7,10 +7,10 @@ from typing import Any
 from lossbook.store.artifacts import Stored
 from lossbook.store.errors import InputError
 from lossbook.store.folder import Store
+from lossbook.store.formatting import counted
 from lossbook.store.steps import Output, step
 from lossbook.tasks.models import loaded
 from lossbook.tasks.models.locate import TokenizerFiles
-from lossbook.tasks.sources.counts import counted
 from lossbook.tasks.sources.locate import Source
 from lossbook.tasks.sources.options import Reading, Tally
 

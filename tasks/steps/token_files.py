@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, TypeVar
 from lossbook.store.artifacts import Stored
 from lossbook.store.errors import InputError
 from lossbook.store.folder import Store
+from lossbook.store.formatting import counted
 from lossbook.store.queues import read_ahead
 from lossbook.store.steps import Output, step
 from lossbook.tasks.models import loaded
 from lossbook.tasks.models.locate import TokenizerFiles
 from lossbook.tasks.scoring.protocols import Windowing
-from lossbook.tasks.sources.counts import counted
 from lossbook.tasks.sources.options import Reading
 from lossbook.tasks.sources.tokenized import TokenFile
 from lossbook.tasks.steps.tokens import LIBRARIES

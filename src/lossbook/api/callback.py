@@ -17,8 +17,8 @@ from lossbook.flows.options.declare import check_least, checked
 from lossbook.flows.options.groups import Data, StepOptions, TraceOptions
 from lossbook.flows.outcome import log
 from lossbook.flows.pipelines.training import training_pipeline
-from lossbook.flows.terminal import visible
 from lossbook.store.errors import InputError
+from lossbook.store.formatting import visible
 from lossbook.tasks.models.in_memory import refuse_sharded
 
 Figures = dict[str, float]

@@ -4,7 +4,7 @@ import html
 from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 
-from lossbook.flows.terminal import visible
+from lossbook.store.formatting import number, visible
 
 T = TypeVar("T")
 MAX_ROWS = 200
@@ -48,5 +48,5 @@ def _shown(value: Any) -> str:
         return Table(value)._repr_html_()
     if isinstance(value, list) and all(isinstance(one, str) for one in value):
         return "<br>".join(map(_shown, value))
-    text = "" if value is None else f"{value:.6g}" if isinstance(value, float) else visible(value)
+    text = "" if value is None else number(value, 6) if isinstance(value, float) else visible(value)
     return html.escape(text if len(text) <= MAX_CHARACTERS else f"{text[:MAX_CHARACTERS]}…")

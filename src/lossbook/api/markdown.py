@@ -4,7 +4,7 @@ import html
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from lossbook.flows.terminal import visible
+from lossbook.store.formatting import visible
 
 # An underscore within a word starts no emphasis. The last two would make a link of a bare address.
 MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", re.IGNORECASE)

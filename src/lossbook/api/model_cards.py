@@ -8,18 +8,19 @@ from lossbook.catalog.queries import Connection, connect, select
 from lossbook.flows.options.declare import listed
 from lossbook.flows.options.groups import Spec
 from lossbook.flows.process_globals import restore_globals
-from lossbook.flows.quantities import number, size, spelled
+from lossbook.flows.quantities import spelled
 from lossbook.store.errors import InputError
 from lossbook.store.folder import Store
+from lossbook.store.formatting import change, number, percent, size
 
 Row = dict[str, Any]
 # Under each heading: the column, how the names of its bounds start, and how they are written.
 SHOWN: dict[str, tuple[str, str, Callable[[Any], str]]] = {
     "Perplexity": ("perplexity", "ci", number),
     "Bits per byte": ("bits_per_byte", "", lambda bits: number(bits, 4)),
-    "Perplexity change": ("ratio", "ratio", lambda ratio: f"{ratio - 1:+.2%}"),
+    "Perplexity change": ("ratio", "ratio", change),
     "KL (nats)": ("kl_mean", "kl", lambda kl: number(kl, 3)),
-    "Same top token": ("same_top", "same_top", "{:.1%}".format),
+    "Same top token": ("same_top", "same_top", percent),
 }
 FIGURES = {  # by whether it is a comparison
     False: ["Perplexity", "Bits per byte"],
@@ -107,7 +108,7 @@ def _figures(row: Row, names: list[str]) -> Iterator[str]:
 
 
 def _size(row: Row) -> list[str]:
-    return [size(row["size_bytes"]) if row["size_bytes"] else "-", number(row["bits_per_weight"], 3)]
+    return [size(row["size_bytes"] or None), number(row["bits_per_weight"], 3)]
 
 
 def _tokens(row: Row) -> str:

@@ -8,7 +8,7 @@ from lossbook.flows.options.transfers import PullOptions, PushOptions
 from lossbook.flows.pipelines import remote
 from lossbook.flows.process_globals import restore_globals
 from lossbook.flows.project.remote import with_project
-from lossbook.flows.terminal import visible
+from lossbook.store.formatting import visible
 from lossbook.store.remote.transfer import Transfer
 
 __all__ = ["Transfer", "pull", "push"]

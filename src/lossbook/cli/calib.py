@@ -11,8 +11,8 @@ from lossbook.cli.outcomes import run_command
 from lossbook.cli.output import print_table
 from lossbook.flows.options.declare import check_choice
 from lossbook.flows.options.groups import CalibOptions
-from lossbook.flows.terminal import visible
 from lossbook.store.errors import InputError
+from lossbook.store.formatting import percent, visible
 from lossbook.tasks.calibration.tools import TOOLS, round_trip, usage
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ def show_calibrations(outcome: "Outcome") -> None:
                     row["part"],
                     row["dataset"],
                     f"{row['ngrams']:,}",
-                    "-" if row["share"] is None else f"{row['share']:.2%}",
+                    "-" if row["share"] is None else percent(row["share"], 2),
                 )
                 for row in overlaps
             ],
@@ -109,7 +109,7 @@ def _show_parts(row: dict[str, Any]) -> None:
                 part["source"] or "-",
                 part["packer"],
                 f"{part['rows']:,}",
-                f"{part['rows'] / row['rows']:.1%}",
+                percent(part["rows"] / row["rows"]),
                 f"{part['documents']:,}",
                 listed(part["dropped"]) or "-",
             )

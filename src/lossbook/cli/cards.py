@@ -10,8 +10,8 @@ import typer
 
 from lossbook.cli.output import TABLE_ROWS, complain, print_table
 from lossbook.flows.options.declare import check_choice, declared, listed
-from lossbook.flows.terminal import CONTROL
 from lossbook.store.errors import InputError
+from lossbook.store.formatting import CONTROL
 from lossbook.tasks.models.placement import DTYPES
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import typer
 from lossbook.cli.options import Json, Model, with_options
 from lossbook.cli.output import as_json
 from lossbook.flows.options.groups import CheckOptions
-from lossbook.flows.terminal import visible
+from lossbook.store.formatting import visible
 
 
 @with_options(CheckOptions)

@@ -10,10 +10,10 @@ from lossbook.cli.cards import Format, print_breakdowns, shown_as
 from lossbook.cli.eval import describe
 from lossbook.cli.options import Data, Json, Models, with_options
 from lossbook.cli.outcomes import run_command
-from lossbook.cli.output import interval, number, print_columns, print_table
+from lossbook.cli.output import print_columns, print_table
 from lossbook.flows.options.groups import CompareOptions
 from lossbook.flows.quantities import spelled
-from lossbook.flows.terminal import visible
+from lossbook.store.formatting import change, interval, number, percent, visible
 
 if TYPE_CHECKING:
     from lossbook.catalog.results import Result
@@ -70,14 +70,11 @@ def show_comparisons(outcome: "Outcome") -> None:
 
 def _cells(row: dict[str, Any]) -> list[str]:
     kl = [number(row[f"kl_{name}"], 3) for name in ("mean", "median", "p90", "p99", "max")]
-    shares = [f"{row[name]:.1%}" for name in ("same_top", "delta_p_rms")]
+    shares = [percent(row[name]) for name in ("same_top", "delta_p_rms")]
     return [row["model"], number(row["perplexity"]), *kl, *shares, row["engine"]]
 
 
 def _verdict(row: dict[str, Any]) -> str:
-    def change(ratio: float) -> str:
-        return f"{100 * (ratio - 1):+.2f}%"
-
     if row["verdict"] == "identical":
         return f"identical on all {row['tokens']:,} tokens."
     bounds = "" if row["ratio_low"] is None else f" (95%: {change(row['ratio_low'])} to {change(row['ratio_high'])})"

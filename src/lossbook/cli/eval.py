@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 from lossbook.cli.cards import Format, print_breakdowns, shown_as
 from lossbook.cli.options import Data, Json, Models, with_options
 from lossbook.cli.outcomes import run_command
-from lossbook.cli.output import interval, number, print_columns, print_table
+from lossbook.cli.output import print_columns, print_table
 from lossbook.flows.options.groups import EvalOptions
 from lossbook.flows.quantities import spelled
+from lossbook.store.formatting import interval, number
 
 if TYPE_CHECKING:
     from lossbook.catalog.results import Result

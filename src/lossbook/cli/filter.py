@@ -8,9 +8,8 @@ import typer
 
 from lossbook.cli.options import Json, Model, OneSource, with_options
 from lossbook.cli.outcomes import run_command
-from lossbook.cli.output import number
 from lossbook.flows.options.groups import FilterOptions
-from lossbook.flows.terminal import visible
+from lossbook.store.formatting import number, visible
 
 if TYPE_CHECKING:
     from lossbook.flows.outcome import Outcome

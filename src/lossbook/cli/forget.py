@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from lossbook.cli.options import StoreFolder
-from lossbook.flows.terminal import visible
+from lossbook.store.formatting import visible
 
 
 def command(

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from lossbook.cli.options import Json, StoreFolder
-from lossbook.cli.output import as_json, complain, print_table, size
+from lossbook.cli.output import as_json, complain, print_table
 from lossbook.flows.quantities import parse_size
 from lossbook.store.folder import Store
+from lossbook.store.formatting import size
 
 if TYPE_CHECKING:
     pass

@@ -8,7 +8,7 @@ import typer
 
 from lossbook.cli.options import Json, StoreFolder
 from lossbook.cli.output import as_json
-from lossbook.flows.terminal import visible
+from lossbook.store.formatting import visible
 
 if TYPE_CHECKING:
     from lossbook.catalog.lineage import Node

@@ -12,7 +12,7 @@ import typer
 
 from lossbook.cli.output import as_json, complain, print_table
 from lossbook.store.errors import InputError
-from lossbook.tasks.sources.counts import counted
+from lossbook.store.formatting import counted
 
 if TYPE_CHECKING:
     from lossbook.flows.outcome import Outcome

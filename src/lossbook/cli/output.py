@@ -7,10 +7,7 @@ from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
-from lossbook.flows.quantities import interval as interval
-from lossbook.flows.quantities import number as number
-from lossbook.flows.quantities import size as size
-from lossbook.flows.terminal import CONTROL, visible
+from lossbook.store.formatting import CONTROL, visible
 
 if TYPE_CHECKING:
     from rich.console import Console

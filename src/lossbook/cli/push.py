@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from lossbook.cli.options import Json, with_options
-from lossbook.cli.output import as_json, complain, size
+from lossbook.cli.output import as_json, complain
 from lossbook.flows.options.transfers import PushOptions
-from lossbook.flows.terminal import visible
+from lossbook.store.formatting import size, visible
 
 if TYPE_CHECKING:
     from lossbook.store.remote.transfer import Transfer

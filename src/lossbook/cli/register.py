@@ -7,10 +7,9 @@ import typer
 
 from lossbook.cli.options import Json, Model, with_options
 from lossbook.cli.outcomes import run_command
-from lossbook.cli.output import size
 from lossbook.flows.options.groups import RegisterOptions
 from lossbook.flows.options.quantizers import pairs
-from lossbook.flows.terminal import visible
+from lossbook.store.formatting import size, visible
 
 if TYPE_CHECKING:
     from lossbook.flows.outcome import Outcome

@@ -13,7 +13,7 @@ from lossbook.api.markdown import table_lines
 from lossbook.cli.options import StoreFolder
 from lossbook.cli.output import TABLE_ROWS, as_json, complain, print_table
 from lossbook.flows.options.declare import check_choice
-from lossbook.flows.terminal import visible
+from lossbook.store.formatting import visible
 
 if TYPE_CHECKING:
     from lossbook.store.folder import Store

@@ -11,8 +11,9 @@ from lossbook.cli.cards import Format, print_breakdowns, shown_as
 from lossbook.cli.eval import describe
 from lossbook.cli.options import Data, Json, with_options
 from lossbook.cli.outcomes import run_command
-from lossbook.cli.output import interval, number, print_table, size
+from lossbook.cli.output import print_table
 from lossbook.flows.options.sweeps import SweepOptions
+from lossbook.store.formatting import interval, number, size
 from lossbook.tasks.quantizers.table import QUANTIZERS
 
 if TYPE_CHECKING:

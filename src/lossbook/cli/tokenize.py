@@ -8,9 +8,9 @@ import typer
 
 from lossbook.cli.options import Json, Tokenizer, with_options
 from lossbook.cli.outcomes import run_command
-from lossbook.cli.output import print_columns, size
+from lossbook.cli.output import print_columns
 from lossbook.flows.options.groups import TokenizeOptions
-from lossbook.flows.terminal import visible
+from lossbook.store.formatting import size, visible
 
 if TYPE_CHECKING:
     from lossbook.flows.outcome import Outcome

@@ -9,7 +9,7 @@ from lossbook.cli.options import Json, OneSource, with_options
 from lossbook.cli.outcomes import run_command
 from lossbook.cli.output import print_columns, print_table
 from lossbook.flows.options.groups import TraceOptions
-from lossbook.flows.terminal import visible
+from lossbook.store.formatting import visible
 
 if TYPE_CHECKING:
     from rich.text import Text

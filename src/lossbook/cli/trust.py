@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from lossbook.flows.terminal import visible
 from lossbook.flows.trust import distrust, trust
 from lossbook.store.errors import InputError
+from lossbook.store.formatting import visible
 
 
 def command(

@@ -6,8 +6,8 @@ import typer
 
 from lossbook.cli.options import Json, StoreFolder
 from lossbook.cli.output import as_json, complain
-from lossbook.flows.terminal import visible
 from lossbook.store.folder import Store
+from lossbook.store.formatting import visible
 
 
 def command(store: StoreFolder = None, json: Json = False) -> None:

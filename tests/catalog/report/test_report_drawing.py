@@ -36,7 +36,7 @@ def test_a_broken_model_is_left_off_a_tables_axis():
 def test_numbers_stay_short():
     assert [number(value) for value in (None, math.inf, 0, 21.32198, 2.5e17)] == ["–", "∞", "0", "21.322", "2.50e17"]
     assert [change(ratio) for ratio in (1, 1.11, 0.995, 250, math.inf)] == ["0%", "+11.00%", "−0.50%", "×250", "×∞"]
-    assert [size(count) for count in (None, 269_060_552, 14 * 10**9)] == ["–", "269.1 MB", "14 GB"]
+    assert [size(count) for count in (None, 269_060_552, 14 * 10**9)] == ["–", "269.1 MB", "14.0 GB"]
 
 
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\\"), min_size=1), st.sets(st.integers(1, 30)))
