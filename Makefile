@@ -1,10 +1,11 @@
 PYTHON ?= python3
+VERSIONS ?= $(CURDIR)/build/versions
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 # On all cores, which pip does not use. Some packages ship files that do not compile.
 COMPILE := $(BIN)/python -m compileall -qq -j 0 .venv/lib catalog flows src store tasks >/dev/null 2>&1 || true
 
-.PHONY: demo test test-slow lint wheel-check
+.PHONY: demo test test-slow test-versions lint wheel-check
 
 demo: .venv/installed
 	$(BIN)/lossbook demo
@@ -15,6 +16,11 @@ test: .venv/installed-dev
 
 test-slow: .venv/installed-dev
 	$(BIN)/pytest -m slow
+
+# The main commands with the lowest versions that pyproject.toml allows, and on the newest Python. It needs micromamba.
+test-versions:
+	.ci/test-versions "$(VERSIONS)" lowest
+	.ci/test-versions "$(VERSIONS)" newest
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -106,12 +106,25 @@ class Cluster:
                 return finished.get(timeout=1)
             if self._runner.client.nthreads():
                 last_seen = time.monotonic()
-        remedy = "Their logs say why; start them again." if self._address else "Run without --workers to see why."
+        remedy = "See their logs, and start them again." if self._address else "Run without --workers."
         self._failure = LossbookError(
-            f"Every Dask worker has died or left, and none came back within {WAIT_SECONDS} s. {remedy} "
-            "Finished shards are kept."
+            f"Every Dask worker has died or left, and none came back within {WAIT_SECONDS} s. "
+            f"{self._last_words()}{remedy} Finished shards are kept."
         )
         raise self._failure
+
+    def _last_words(self) -> str:
+        """What the scheduler heard of the last worker that it lost."""
+        events = self._runner.client.get_events
+        for _, lost in reversed(events("all")):
+            if lost.get("action") != "remove-worker":
+                continue
+            worker = lost["worker"]
+            causes = [one.get("exception_text") for _, one in events("worker-fail-hard") if one.get("worker") == worker]
+            causes += [one.get("reason") for _, one in events(worker)]
+            unexplained = "it was shut down" if lost.get("expected") else "its connection broke"
+            return f"The last was {worker}: {next(filter(None, causes), unexplained)}. "
+        return ""
 
     def _connected(self) -> Any:
         if self._failure:

@@ -46,7 +46,7 @@ class _Handover:
     recorded: Future[None] = field(default_factory=Future)
 
 
-class _PlainFlow(Flow[..., State[Any] | None]):
+class _PlainFlow(Flow[..., Any]):
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         """They are JSON data already. Prefect would import FastAPI to convert them, which takes 0.15 s."""
         return parameters
@@ -117,7 +117,7 @@ def _engine(handover: _Handover, name: str, parameters: dict[str, Any]) -> None:
         handover.recorded.set_result(None)
 
 
-def _body(request: dict[str, Any]) -> State[Any] | None:
+def _body(request: dict[str, Any]) -> "State[Any] | None":
     handover = _handover.get()
     handover.context.set_result(contextvars.copy_context())
     error = handover.outcome.exception()

@@ -24,10 +24,11 @@ from lossbook.store.credentials import holds_secret
 from lossbook.store.errors import InputError, LossbookError, TransientError
 
 
-def _is_transient(task: Any, task_run: Any, state: State[Any]) -> bool:
+def _is_transient(task: Any, task_run: Any, state: "State[Any]") -> bool:
     return isinstance(state.result(raise_on_failure=False), TRANSIENT)
 
 
+# Evaluated, `State[Any]` is a new class in whichever module names it first, and a Dask worker could not unpickle that.
 @task(
     cache_policy=NO_CACHE,
     persist_result=False,
@@ -35,7 +36,7 @@ def _is_transient(task: Any, task_run: Any, state: State[Any]) -> bool:
     retry_delay_seconds=RETRY_SECONDS,
     retry_condition_fn=_is_transient,
 )
-def perform(work: Work | None) -> State[Any] | None:
+def perform(work: Work | None) -> "State[Any] | None":
     try:
         return None if work and work.perform() else Completed(name="Cached")
     except Exception as error:

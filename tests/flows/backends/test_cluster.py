@@ -93,5 +93,5 @@ def test_only_this_user_can_join_a_local_cluster_and_it_fails_once_no_worker_is_
             Client(client.scheduler.address.replace("tls", "tcp"), timeout=2)
         client.retire_workers(list(client.nthreads()), close_workers=True)
         monkeypatch.setattr(cluster, "WAIT_SECONDS", 1)
-        with pytest.raises(LossbookError, match="Every Dask worker has died or left"):
+        with pytest.raises(LossbookError, match=r"Every Dask worker has died or left.* The last was tls://127\S+: \w"):
             local.run([(None, Work(None, []))], print)
