@@ -1,7 +1,6 @@
 """Reading the catalog."""
 
 import contextlib
-import errno
 import glob
 import json
 import re
@@ -17,7 +16,7 @@ from lossbook.catalog.gaps import gaps
 from lossbook.catalog.publish import OFFLINE, build_privately, is_ours, publish
 from lossbook.catalog.schema import CATALOG, quoted
 from lossbook.store.errors import InputError, LossbookError
-from lossbook.store.folder import Store
+from lossbook.store.folder import READ_ONLY, Store
 from lossbook.store.pins import gc_paused
 from lossbook.store.runs import new_run_id
 
@@ -34,7 +33,7 @@ def connect(store: Store, *, catch_up: bool = True) -> Connection:
     try:
         return _published(store, catch_up=catch_up)
     except OSError as error:
-        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+        if error.errno not in READ_ONLY:
             raise
     # The store is read-only, and its catalog will not do. The open file outlives its name.
     with tempfile.TemporaryDirectory(prefix="lossbook-") as folder:

@@ -56,7 +56,7 @@ def replacing(target: Path) -> Iterator[Path]:
     target.parent.mkdir(parents=True, exist_ok=True)
     host = digest_of(platform.node())[:6]  # the folder may be shared, and a pid means nothing elsewhere
     for left in target.parent.glob(f".lossbook-{host}-*"):
-        if not _is_running(left.name.split("-")[2]):  # it was killed while it wrote
+        if not is_running(left.name.split("-")[2]):  # it was killed while it wrote
             left.unlink(missing_ok=True)
     # Nobody can guess the name, and leave a link there for us to write through. Writers go by its suffix.
     temporary = target.with_name(f".lossbook-{host}-{os.getpid()}-{secrets.token_hex(4)}{target.suffix}")
@@ -69,7 +69,7 @@ def replacing(target: Path) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
-def _is_running(pid: str) -> bool:
+def is_running(pid: str) -> bool:
     import psutil
 
     return pid.isdecimal() and psutil.pid_exists(int(pid))

@@ -5,6 +5,7 @@ killed writer leaves only a stray temporary file. Nothing is found by an absolut
 """
 
 import contextlib
+import errno
 import json
 import logging
 import os
@@ -27,6 +28,8 @@ FORMAT = 2
 DEFAULT_NAME = ".lossbook"
 FOLDERS = ("objects", "records", "runs", "unpublished", "locks", "tmp")
 DAMAGED = "damaged"
+UNFINISHED = ".lossbook-tmp"  # starts the name of what is being written where there is no `tmp/` of ours
+READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
 Fate = Literal["collected", "remote", "lost", "traced", "resend"]
 LET_GO: tuple[Fate, ...] = ("remote", "collected")  # an object with such a mark is absent on purpose
 # A long step writes its objects well before their record, so a file that nothing names may still be in use.
@@ -84,6 +87,10 @@ class Store:
     def exists(self) -> bool:
         return (self.root / "store.json").is_file()
 
+    @property
+    def is_writable(self) -> bool:
+        return os.access(self.root, os.W_OK, effective_ids=True)
+
     def _check_format(self) -> None:
         marker = self.root / "store.json"
         if self.root.is_file():
@@ -114,21 +121,30 @@ class Store:
 
     def create(self) -> Self:
         """Make the store if it is new, and the empty folders that a copy may have dropped."""
-        if not self.exists and self.root.is_dir():
-            strangers = {path.name for path in self.root.iterdir() if not path.name.startswith(".")}
-            strangers -= {*FOLDERS, "store.json", "catalog.duckdb", "derived", DAMAGED, "lost+found"}
-            # `gc` and `verify` clear the store's folders, so they must never be someone's own.
-            if strangers and not self.exists:
-                raise InputError(
-                    f"{self.root} is not a store: it holds other things, such as {min(strangers)}. "
-                    "Give --store a new or empty folder."
-                )
+        if is_new := not self.exists:
+            self._declare()
         for name in FOLDERS:
-            (self.root / name).mkdir(parents=True, exist_ok=True)
-        if not self.exists:
+            (self.root / name).mkdir(exist_ok=True)
+        if is_new:
             self.write(".gitignore", b"*\n")
-            self.write("store.json", json.dumps({"format": FORMAT}).encode())
         return self
+
+    def _declare(self) -> None:
+        """`gc` and `verify` clear the store's folders, so they must never be someone's own. The marker comes first."""
+        self.root.mkdir(parents=True, exist_ok=True)
+        others = foreign_names(path.name for path in self.root.iterdir())
+        if self.exists:  # another first run was quicker
+            return
+        if others:
+            raise InputError(
+                f"{self.root} is not a store: it has no store.json, and holds other things, such as {others[0]}. "
+                "Give --store a new or empty folder."
+            )
+        with contextlib.suppress(FileNotFoundError):  # likewise, and it has cleared our file
+            (temporary := self.root / f"{UNFINISHED}-{secrets.token_hex(8)}").write_text(json.dumps({"format": FORMAT}))
+            self.install(temporary, "store.json")
+        for left in self.root.glob(f"{UNFINISHED}-*"):
+            left.unlink(missing_ok=True)
 
     def upgrade(self) -> None:
         """Call this before adding what an older release would misread. Format 1's files are valid as they are."""
@@ -318,6 +334,15 @@ def local_folder(chosen: str | os.PathLike[str]) -> Path:
             "and renames. Give a local or mounted folder to --store, LOSSBOOK_STORE or `store` in the project file."
         )
     return Path(chosen)
+
+
+def foreign_names(names: Iterable[str]) -> list[str]:
+    """Those that keep a folder from counting as empty."""
+    return sorted(
+        name
+        for name in names
+        if name not in ("lost+found", ".DS_Store", ".gitkeep") and not name.startswith(UNFINISHED)
+    )
 
 
 def leave_mark(mark: Path) -> None:

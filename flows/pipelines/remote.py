@@ -90,10 +90,10 @@ def _ends(url: Spec | RemoteUrl | None, options: TransferOptions) -> tuple[Store
 @contextlib.contextmanager
 def _pinning(store: Store, options: TransferOptions, command: str) -> Iterator[Store]:
     try:
-        if options.get("dry_run"):
+        with contextlib.ExitStack() as stack:
+            if not options.get("dry_run") and (command == "pull" or store.is_writable):
+                store = replace(store.create(), run_id=new_run_id())
+                stack.enter_context(store.pinning())
             yield store
-        else:
-            with (store := replace(store.create(), run_id=new_run_id())).pinning():
-                yield store
     except OSError as error:
         raise explained(error, store, command) from error

@@ -18,7 +18,7 @@ from lossbook.store.keys import digest_of
 from lossbook.store.memo import recall, remember
 from lossbook.store.records import Record, doubt_mark, name_of, record_folder
 from lossbook.store.remote import objects, runs
-from lossbook.store.remote.files import DISK_THREADS, Remote, RemoteError
+from lossbook.store.remote.files import Remote, RemoteError
 from lossbook.store.remote.records import Fetched, Listed, RecordReader, fetched, listed_in
 from lossbook.store.remote.transfer import Push, Transfer
 from lossbook.store.remote.url import RemoteUrl
@@ -76,7 +76,7 @@ class RemoteCache:
                 artifact for artifact in wanted if artifact.file in self._unusable and not self.store.has(artifact)
             }
             found = {key: one for key, one in found.items() if failed.isdisjoint(one.record.made)}
-            self.remote.each(self._keep, found.values(), DISK_THREADS)
+            self.remote.each(self._keep, found.values())
             self.hits |= found.keys()
             return {key: one.record for key, one in found.items()}
         return {}
@@ -118,19 +118,20 @@ class RemoteCache:
         return self.uploads
 
     def finish(self, records: Collection[Record], run: str) -> None:
-        """Upload a finished run and all that it used, unless the last upload from this store had the same results."""
+        """Upload what the remote lacks of a finished run. It is not sent a run that repeats the last one that it has."""
         if not self.drained() or not (whole := runs.local_runs(self.store, [run])[run]) or not whole.run.entries():
             return
-        ids = {record.id for record in records}
         slots = [entry["slot"] for entry in whole.run.entries()]
-        subject = ["uploaded", self.url.name, self.url.endpoint, str(self.store.root), slots]
-        if recall(subject) != (state := digest_of([whole.run.list_id, sorted(ids), self.weights])):
-            with self.tolerated(is_upload=True):
-                self.remote.open(create=True)
-                self._there |= (push := self._push()).records(self._named(records), done := Transfer(""))
-                runs.send_runs(self.remote, push.excerpts([whole], self._there))
-                self._warn(*done.notes)
-                remember(subject, state)
+        subject = ["last upload", self.url.name, self.url.endpoint, str(self.store.root), slots]
+        state = digest_of([whole.run.list_id, sorted(record.id for record in records)])
+        with self.tolerated(is_upload=True):
+            self.remote.open(create=True)
+            self._there |= (push := self._push()).records(self._named(records), done := Transfer(""))
+            self._warn(*done.notes)
+            last_state, names = recall(subject) or (None, [])
+            if last_state != state or not all(self.remote.read(name, 1) for name in names):
+                runs.send_runs(self.remote, sent := push.excerpts([whole], self._there))
+                remember(subject, [state, [name for one in sent for name in (one.name, *one.lists)]])
 
     def stop(self) -> None:
         self._uploader.shutdown(wait=False, cancel_futures=True)

@@ -1,5 +1,6 @@
 """Objects on their way to and from a remote, where they have the same names. Their bytes are checked both ways."""
 
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
@@ -40,7 +41,8 @@ def send_object(remote: Remote, store: Store, artifact: Stored, advance: Advance
     else:
         with remote.room_for(artifact.size):
             remote.upload(artifact.file, path, advance)
-    store.mark(artifact.file, "resend").unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # there is no mark, or the store is read-only
+        store.mark(artifact.file, "resend").unlink()
     return True
 
 

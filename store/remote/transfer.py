@@ -12,7 +12,7 @@ from lossbook.store.folder import Store
 from lossbook.store.records import Record, doubt_mark, read_record
 from lossbook.store.remote import objects, runs
 from lossbook.store.remote.checks import MALFORMED, RUN
-from lossbook.store.remote.files import DISK_THREADS, Remote
+from lossbook.store.remote.files import Remote
 from lossbook.store.remote.records import RecordReader, listed_records, send_records
 from lossbook.store.remote.runs import WholeRun, file_of
 from lossbook.store.remote.selection import undoubted, with_lineage
@@ -43,7 +43,7 @@ def no_progress(*_: object) -> contextlib.AbstractContextManager[Callable[[int],
 
 @dataclass(frozen=True, kw_only=True)
 class Push:
-    """The store must be pinning, unless this is a dry run."""
+    """The store must be pinning, unless this is a dry run or it is read-only."""
 
     store: Store
     remote: Remote
@@ -87,15 +87,17 @@ class Push:
         made = list(filter(store.has, made))
         made = made if is_blind else objects.lacking(remote, store, made)
         wanted = [artifact for artifact in made if self.weights or not objects.is_weights(artifact)]
+        spoiled: set[str] = set()
         if not self.dry_run:
             with self.progress("push objects", sum(one.size for one in wanted), "bytes") as advance:
                 sound = remote.each(partial(objects.send_object, remote, store, advance=advance), wanted)
             if spoiled := {one.file for one, is_sound in zip(wanted, sound, strict=True) if not is_sound}:
                 done.damaged += sorted(spoiled)
-                done.notes += damage.set_aside(store, spoiled).notes
+                with contextlib.suppress(OSError):  # a read-only store
+                    done.notes += damage.set_aside(store, spoiled).notes
         done.left_out = len(made) - len(wanted)
-        _count(done, [artifact for artifact in wanted if store.has(artifact)])
-        trusted = self._trusted(records)
+        _count(done, [artifact for artifact in wanted if artifact.file not in spoiled])
+        trusted = self._trusted(records, spoiled)
         if held := len(records) - len(trusted):
             done.notes.append(
                 f"{held:,} records stay here, because they are doubted or a file of theirs is damaged or missing. "
@@ -118,10 +120,11 @@ class Push:
         kept = (whole.excerpt(lambda entry: entry["record_id"] in ids) for whole in found)
         return runs.as_sent(self.store, filter(None, kept))
 
-    def _trusted(self, records: Mapping[str, Record]) -> dict[str, Record]:
+    def _trusted(self, records: Mapping[str, Record], spoiled: Collection[str] = ()) -> dict[str, Record]:
         store = self.store
         kept = undoubted(records, [name for name in records if doubt_mark(store, name).exists()])
         lost = {one.file for one in _made(kept.values()) if not store.has(one) and not store.was_collected(one)}
+        lost.update(spoiled)
         return {name: record for name, record in kept.items() if lost.isdisjoint(one.file for one in record.made)}
 
 
@@ -180,7 +183,7 @@ def pull(
             journal.add(store, name, fetched[name].content)
             advance(1)
 
-        remote.each(keep, names, DISK_THREADS)
+        remote.each(keep, names)
     store.upgrade()
     for whole in found.values():
         runs.keep_run(store, whole)

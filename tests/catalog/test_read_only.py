@@ -65,3 +65,14 @@ def test_it_answers_as_a_writable_copy_does(store, cli, catalog):
     assert expected[0] == [{"scores": 3, "runs": 7, "tokens": 201, "kl": 0}]
     with read_only(store.root):
         assert answers() == expected
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_it_can_be_pushed(store, cli, is_damaged):
+    cli("verify")
+    if is_damaged:
+        (path := next(store.root.glob("objects/tokens/*/*"))).write_bytes(path.read_bytes()[::-1])
+    expected = cli("push", "first", "--store", shutil.copytree(store.root, "copy"), "--json", status=int(is_damaged))
+    with read_only(store.root):
+        found = cli("push", "second", "--json", status=int(is_damaged))
+    assert found.out == expected.out.replace("first", "second") and list(Path("second/records").iterdir())

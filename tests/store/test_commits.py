@@ -1,7 +1,9 @@
 import contextlib
+import itertools
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,7 @@ import pytest
 from lossbook.store import gc, journal
 from lossbook.store.cache import Cache
 from lossbook.store.errors import InputError
-from lossbook.store.folder import GoneError, Store
+from lossbook.store.folder import FOLDERS, GoneError, Store
 from lossbook.store.pins import alive_lock
 from lossbook.store.records import all_records
 from lossbook.store.verify import verify
@@ -137,3 +139,35 @@ def test_a_newer_format_is_refused(store):
     (store.root / "store.json").write_text('{"format": 3}')
     with pytest.raises(InputError, match=r"format 3.*Upgrade lossbook"):
         Store.find(store.root)
+
+
+@pytest.mark.parametrize("file", ["tmp/draft.txt", "runs/1/log.json", "catalog.duckdb", ".gitignore", ".git/HEAD"])
+def test_a_folder_with_anything_in_it_is_a_store_only_if_it_says_so(tmp_path, file):
+    (path := tmp_path / "work" / file).parent.mkdir(parents=True)
+    path.write_text("mine")
+    with pytest.raises(InputError, match="is not a store"):
+        Store.find(tmp_path / "work").create()
+    assert [one for one in (tmp_path / "work").rglob("*") if one.is_file()] == [path] and path.read_text() == "mine"
+
+
+def test_first_runs_may_race(tmp_path):
+    with ThreadPoolExecutor(8) as pool:
+        for folder in (tmp_path / str(number) for number in range(20)):
+            assert all(store.exists for store in pool.map(lambda root: Store.find(root).create(), [folder] * 8))
+            assert {path.name for path in folder.iterdir()} == {*FOLDERS, "store.json", ".gitignore"}
+
+
+@pytest.mark.parametrize("renames", [0, 1])
+def test_a_store_whose_creation_was_killed_is_finished_by_the_next_run(tmp_path, monkeypatch, renames):
+    install, turns = Store.install, itertools.count()
+
+    def killed(self, temporary, name):
+        if next(turns) == renames:
+            raise KeyboardInterrupt
+        install(self, temporary, name)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Store, "install", killed)
+        Store(tmp_path / "new").create()
+    store = Store.find(tmp_path / "new").create()
+    assert {path.name for path in store.root.iterdir()} - {".gitignore"} == {*FOLDERS, "store.json"}

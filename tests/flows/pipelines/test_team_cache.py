@@ -96,10 +96,22 @@ def test_an_upload_is_a_choice_and_rows_from_two_machines_stay_apart(team, cli, 
     assert set(team.rglob("*")) == before
     cli(*EVAL, *NEW, "--upload")
     with monkeypatch.context() as patch:
-        patch.setattr(Remote, "open", lambda *_, **__: pytest.fail("there was nothing to upload"))
+        patch.setattr(Remote, "write", lambda *_, **__: pytest.fail("there was nothing to upload"))
         cli(*EVAL, *NEW, "--upload")
     assert cli.json("pull")["runs"] == 1
     assert len(cli.sql("FROM perplexity WHERE model LIKE '%alpha%'")) == 2
+
+
+@pytest.mark.parametrize("emptied", ["", "objects", "records", "runs"])
+def test_an_upload_sends_what_an_emptied_remote_lacks(team, cli, no_model, emptied):
+    def held():
+        return {folder: len(list(Path("own", folder).rglob("*.*"))) for folder in ("objects", "records", "runs")}
+
+    cli(*EVAL, "--remote", "own", "--upload")
+    before = held()
+    shutil.rmtree(Path("own", emptied))
+    cli(*EVAL, "--remote", "own", "--upload")
+    assert held() == before and all(before.values())
 
 
 def test_a_pull_says_when_it_undoes_forget(team, cli, no_model):
@@ -166,6 +178,7 @@ def test_a_project_file_names_the_remote_and_cannot_upload(team, cli, no_model):
     table = '[datasets]\nd = "docs.jsonl"\n[models]\nm = "alpha"\n[[evaluations]]\ndata = "d"\nprotocol = "documents"\n'
     table += 'shard_tokens = 100\n[run]\nremote = "team"\nstore = "new"\n'
     Path("lossbook.toml").write_text(table)
+    cli("trust")
     assert cli.json("run")["steps"]["computed"] == 0
     assert cli.json("push")["runs"] == 1
     Path("lossbook.toml").write_text(f"{table}upload = true\n")

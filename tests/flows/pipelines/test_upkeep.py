@@ -1,5 +1,8 @@
 import errno
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -100,3 +103,18 @@ def test_a_full_disk_gives_a_clear_message_and_keeps_the_finished_shards(project
     cli("verify")
     steps = cli.json(*EVAL)["steps"]
     assert steps["cached"] == 4 + 2
+
+
+def test_what_a_killed_filter_left_beside_its_output_is_cleared_by_the_next(project, cli, without_prefect):
+    command = ["filter", "alpha", "--data", "docs.jsonl", "--max-percentile", "50", "--out", "out/kept.jsonl"]
+    cli(*command[:-1], "first.jsonl")
+    killed = """
+import os, pathlib, runpy
+replace = pathlib.Path.replace
+pathlib.Path.replace = lambda self, to: os.kill(os.getpid(), 9) if to.name == "kept.jsonl" else replace(self, to)
+runpy.run_module("lossbook", run_name="__main__")
+"""
+    assert subprocess.run([sys.executable, "-c", killed, *command], check=False).returncode == -9
+    assert [path.name.startswith(".lossbook-") for path in Path("out").iterdir()] == [True]
+    cli(*command)
+    assert [path.name for path in Path("out").iterdir()] == ["kept.jsonl"]

@@ -1,8 +1,12 @@
 """The remote with steps that need no model, against a folder."""
 
+import errno
 import json
+import os
 import shutil
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -280,11 +284,16 @@ def test_a_remote_that_falls_silent_is_waited_for_once(ours, theirs, team, monke
     assert "did not answer" in warning and "goes on here" in warning
 
 
-def test_a_remote_that_refuses_uploads_is_still_read(ours, theirs, team, monkeypatch):
+@pytest.mark.parametrize(
+    "error",
+    [PermissionError(13, "Permission denied"), OSError("Forbidden: b/team/o"), RuntimeError("Quota exceeded, 403")],
+    ids=["a folder", "gcsfs's 403, which has no number", "a library's own"],
+)
+def test_a_remote_that_refuses_uploads_is_still_read(ours, theirs, team, monkeypatch, error):
     from fsspec.implementations.local import LocalFileSystem
 
     def refuse(*_):
-        raise PermissionError(13, "Permission denied")
+        raise error
 
     do(theirs, HELLO)
     pushed(theirs, team)
@@ -295,3 +304,91 @@ def test_a_remote_that_refuses_uploads_is_still_read(ours, theirs, team, monkeyp
     assert reader.look_up([HELLO])
     (warning,) = reader.remote.warnings
     assert "cannot be written to" in warning
+
+
+@pytest.mark.parametrize("file", ["tmp/draft.txt", "objects/chair.obj", ".profile"])
+def test_a_folder_with_anything_in_it_is_a_remote_only_if_it_says_so(ours, team, file):
+    (team / file).parent.mkdir(parents=True)
+    (team / file).write_text("mine")
+    for force in (False, True):
+        with pytest.raises(InputError, match="is not a remote"):
+            pushed(ours, team, force=force)
+    assert [path for path in team.rglob("*") if path.is_file()] == [team / file]
+
+
+def test_first_pushes_may_race(theirs, team):
+    do(theirs, HELLO)
+    with ThreadPoolExecutor(8) as pool:
+        assert not any(done.damaged for done in pool.map(lambda _: pushed(theirs, team), range(8)))
+
+
+def test_a_push_that_fills_the_disk_leaves_no_temporary_file(ours, team, monkeypatch):
+    from fsspec.implementations.local import LocalFileSystem
+
+    pushed(ours, team)
+    do(ours, shouts(ours, 20))
+
+    def fill(self, path, content):
+        Path(path).write_bytes(content[:2])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(files.RemoteError, match="that it has room"):
+        patch.setattr(LocalFileSystem, "pipe_file", fill)
+        pushed(ours, team)
+    assert [path.name for path in team.rglob("*") if path.is_file()] == ["remote.json"]
+    assert pushed(ours, team).records == 20
+
+
+def test_a_push_first_clears_what_killed_ones_left_but_not_what_live_ones_are_writing(ours, team):
+    now, here, no_process = int(time.time()), files._host(), 2**22 + 1
+    live = {f"{here}-{os.getpid()}-{now}-a", f"abroad-{no_process}-{now}-b"}
+    (folder := team / ".lossbook-tmp").mkdir(parents=True)
+    for name in (*live, f"{here}-{no_process}-{now}-c", f"abroad-1-{now - 2 * 86400}-d"):
+        (folder / name).touch()
+    pushed(ours, team)
+    assert {path.name for path in folder.iterdir()} == live
+
+
+def test_requests_share_one_pool_of_threads(ours, team, monkeypatch):
+    do(ours, shouts(ours, 40))
+    monkeypatch.setattr(files, "THREADS", 4)
+    start, threads = threading.Thread.start, []
+    monkeypatch.setattr(threading.Thread, "start", lambda self: threads.append(self) or start(self))
+    assert pushed(ours, team).records == 40 and len(threads) <= 4
+
+
+@pytest.mark.parametrize("is_alive", [True, False])
+def test_a_slow_server_with_one_connection_is_not_taken_for_a_dead_one(team, is_alive):
+    """A stand-in for SFTP. The write ends only when it has been pinged for longer than we would wait in silence."""
+    import fsspec
+    from fsspec.implementations.memory import MemoryFileSystem
+
+    writers, pings, over = [], [], threading.Event()
+
+    class Slow(MemoryFileSystem):
+        def pipe_file(self, path, content):
+            writers.append(self)
+            over.wait()
+            super().pipe_file(path, content)
+
+        def cat_file(self, *given, **more):
+            if writers and not is_alive:
+                over.wait()
+            pings.extend([self] if writers else [])
+            if len(pings) == 5:
+                over.set()
+            return super().cat_file(*given, **more)
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("slow://"))
+
+    fsspec.register_implementation("slow", Slow, clobber=True)
+    (remote := Remote(RemoteUrl.of(f"slow://{team}"), 1)).open()
+    if is_alive:
+        remote.write("file", b"hello")
+        assert writers[0] not in pings and remote.read("file", 5) == b"hello"
+    else:
+        with pytest.raises(files.RemoteError, match="did not answer"):
+            remote.write("file", b"hello")
+        over.set()

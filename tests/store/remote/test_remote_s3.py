@@ -82,6 +82,16 @@ def test_wrong_credentials_and_a_missing_bucket_are_named_and_no_bucket_is_made(
         lossbook.push(url, store=store.root)
 
 
+def test_no_checksum_is_sent_that_other_providers_refuse(url, tmp_path, monkeypatch):
+    from aiobotocore.httpsession import AIOHTTPSession
+
+    send, headers = AIOHTTPSession.send, []
+    monkeypatch.setattr(AIOHTTPSession, "send", lambda self, sent: headers.extend(sent.headers) or send(self, sent))
+    lossbook.push(url, store=filled(tmp_path / "ours", [1]).root)
+    lossbook.pull(url, store=tmp_path / "theirs")
+    assert headers and not [name for name in headers if "checksum" in name.lower() or "trailer" in name.lower()]
+
+
 def test_eight_pushers_at_once_lose_nothing(url, tmp_path):
     stores = [filled(tmp_path / str(number), range(number, number + 12)) for number in range(8)]
     with ThreadPoolExecutor(8) as pool:
