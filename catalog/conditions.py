@@ -54,13 +54,13 @@ def rows_where(condition: str, rows: Path, figures: Mapping[str, Any], untyped: 
     names = pq.read_schema(rows).names
     used = sorted(name for name in names if mentions(condition, name))
     _refuse_alike(used)
-    columns = ", ".join([*map(_quoted, used), f"row_number() OVER () - 1 AS {NUMBER}"])
+    columns = ", ".join([*map(identifier, used), f"row_number() OVER () - 1 AS {NUMBER}"])
     with duckdb.connect(config=OFFLINE | {"temp_directory": str(rows.parent / "spill")}) as connection:
         try:
             connection.execute(f"CREATE TABLE source_row AS SELECT {columns} FROM read_parquet(?)", [str(rows)])
             for name, kind, *_ in connection.execute("DESCRIBE source_row").fetchall():
                 if kind in ("VARCHAR", "JSON") and name in untyped:
-                    _retype(connection, name, kind, is_csv=untyped[name] == "csv")
+                    retype(connection, name, kind, is_csv=untyped[name] == "csv")
             table = pa.table({name: pa.array(values, from_pandas=True) for name, values in figures.items()})
             connection.from_arrow(table).create("figures")
             lock_down(connection)
@@ -81,12 +81,12 @@ def _refuse_alike(names: list[str]) -> None:
             raise InputError(f"--where cannot tell the columns {name} and {other} apart. Write (meta ->> '{other}').")
 
 
-def _quoted(name: str) -> str:
+def identifier(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
-def _retype(connection: duckdb.DuckDBPyConnection, name: str, kind: str, *, is_csv: bool) -> None:
-    column = _quoted(name)
+def retype(connection: duckdb.DuckDBPyConnection, name: str, kind: str, *, is_csv: bool) -> None:
+    column = identifier(name)
 
     def holds(test: str, *arguments: str) -> bool:
         query = f"SELECT bool_and({test}) FROM source_row WHERE {column} IS NOT NULL"

@@ -144,3 +144,44 @@ def losses_ever(store: Store, model_digests: list[str]) -> list[dict[str, Any]]:
     """
     with connect(store, catch_up=False) as connection:
         return select(connection, query, [model_digests])
+
+
+def failed_gates(store: Store, *, catch_up: bool = False) -> list[dict[str, Any]]:
+    """The limits that current results exceed and the models that cannot be scored, accepted or not."""
+    if not store.exists:
+        return []
+    with connect(store, catch_up=catch_up) as connection:
+        return select(connection, "FROM internal.gate_rows WHERE status <> 'passed' ORDER BY model, dataset, metric")
+
+
+def gates_of(store: Store, score_ids: list[str]) -> list[dict[str, Any]]:
+    """Those of these scores, and of the models that have none. Failures come first, and of those the newest."""
+    query = """
+        SELECT model, dataset, reference, metric, by_value, value, side, bound, status, reason FROM gates
+        WHERE score_id IS NULL OR list_contains(?, score_id)
+        ORDER BY status <> 'failed', status = 'passed', first_seen DESC, model, dataset, metric
+    """
+    with connect(store, catch_up=False) as connection:
+        return select(connection, query, [score_ids])
+
+
+def earlier_errors(store: Store) -> set[str]:
+    if not store.exists:
+        return set()
+    query = "SELECT unnest(texts) AS text FROM internal.texts SEMI JOIN internal.runs ON texts_id = errors_id"
+    with connect(store, catch_up=False) as connection:
+        return {row["text"] for row in select(connection, query)}
+
+
+def metrics_of(store: Store, score_id: str, reference_score_id: str, by: str | None) -> dict[str, dict[str, Any]]:
+    """The facts of a comparison's metrics, by expression."""
+    query = """
+        SELECT parameters ->> 'expression' AS expression, facts
+        FROM internal.entries e JOIN internal.records USING (record_id)
+        WHERE e.kind = 'metric' AND score_id = ? AND reference_score_id = ?
+            AND (parameters ->> 'by') IS NOT DISTINCT FROM ?
+    """
+    with connect(store, catch_up=False) as connection:
+        return {
+            row["expression"]: row["facts"] for row in select(connection, query, [score_id, reference_score_id, by])
+        }

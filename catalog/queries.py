@@ -55,9 +55,8 @@ def _published(store: Store, *, catch_up: bool) -> Connection:
 
 
 def _attached(file: Path) -> Connection:
-    spill = Path(tempfile.gettempdir()) / f"lossbook-{new_run_id()}"
     with contextlib.ExitStack() as on_failure:
-        connection = on_failure.enter_context(duckdb.connect(config=OFFLINE | {"temp_directory": str(spill)}))
+        connection = on_failure.enter_context(scratch())
         connection.execute(f"ATTACH {quoted(file)} AS lossbook (READ_ONLY); USE lossbook")
         on_failure.pop_all()
     return connection
@@ -72,7 +71,9 @@ def connect_checked(store: Store, query: str | None = None) -> Connection:
     return connection
 
 
-def select(connection: Connection, query: str, parameters: Sequence[object] = ()) -> list[dict[str, Any]]:
+def select(
+    connection: Connection, query: str, parameters: Sequence[object] | dict[str, str] = ()
+) -> list[dict[str, Any]]:
     cursor = connection.execute(query, parameters) if parameters else connection.execute(query)
     names = [column[0] for column in cursor.description]
     return [dict(zip(names, row, strict=True)) for row in decoded_rows(cursor)]
@@ -113,11 +114,21 @@ def users_rows(store: Store, query: str) -> Iterator[tuple[list[str], Iterator[l
             raise _explained(error, query) from None
 
 
-def lock_down(connection: Connection, *folders: str) -> None:
-    """From here on it reads no file outside the folders. Users' SQL must also go through `query(?)`."""
+def scratch() -> Connection:
+    """An empty database in memory, which loads no extension, and spills to the temporary folder."""
+    spill = Path(tempfile.gettempdir()) / f"lossbook-{new_run_id()}"
+    connection = duckdb.connect(config=OFFLINE | {"temp_directory": str(spill)})
+    connection.execute("SET enable_progress_bar = false")
+    return connection
+
+
+def lock_down(connection: Connection, *folders: str, files: Sequence[str] = ()) -> None:
+    """From here on it reads no file but these, and those in the folders. Users' SQL must also go through `query(?)`."""
+    paths = [spelling for file in files for spelling in (file, glob.escape(file))]
     connection.execute(
-        f"SET enable_progress_bar = false; SET allowed_directories = [{', '.join(map(quoted, folders))}];"
-        "SET enable_external_access = false; SET lock_configuration = true"
+        f"SET allowed_directories = [{', '.join(map(quoted, folders))}];"
+        f"SET allowed_paths = [{', '.join(map(quoted, paths))}];"
+        "SET enable_progress_bar = false; SET enable_external_access = false; SET lock_configuration = true"
     )
 
 

@@ -13,7 +13,7 @@ from lossbook.store.folder import Store
 from lossbook.store.runs import Entry, RunFile
 
 # Each of these kinds of entry has a view `internal.KIND_rows`: the columns of its public view, and those below.
-RESULT_KINDS = ("score", "comparison", "calibration", "overlap", "token_file", "registration", "sweep")
+RESULT_KINDS = ("score", "comparison", "calibration", "overlap", "token_file", "registration", "sweep", "metric")
 BOOKKEEPING = ("run_id", "run_at", "entry_id", "row_id", "is_current")
 MAX_UNPUBLISHED = 200  # runs that changed nothing, which the next query would have to take in
 
@@ -36,6 +36,12 @@ def results_of(store: Store, run: RunFile) -> list[Result]:
     publish(store, rebuild=True)  # records have come without their notes, as when copied in by hand
     with connect(store) as connection:
         return _rows(connection, entries)
+
+
+def published(store: Store, entry: Entry) -> Result:
+    """The row of an entry that an earlier run had."""
+    with connect(store, catch_up=False) as connection:
+        return _rows(connection, {entry_id(vars(entry)): entry})[0]
 
 
 def current_bodies(store: Store, slots: Sequence[str]) -> dict[str, dict[str, Any]]:
@@ -63,7 +69,14 @@ def _rows(connection: Connection, entries: dict[int, Entry]) -> list[Result]:
         query = f"SELECT * EXCLUDE ({', '.join(BOOKKEEPING)}), entry_id FROM internal.{kind}_rows"
         for row in select(connection, f"{query} WHERE {_among(wanted)}"):
             rows.setdefault(row.pop("entry_id"), []).append(row)
-    return [Result(entry, row) for key, entry in wanted.items() for row in rows[key]]
+    results = [Result(entry, row) for key, entry in wanted.items() for row in rows[key]]
+    by_slot = {result.entry.slot: result for result in results}
+    for metric in (result for result in results if result.entry.kind == "metric"):  # it is a part of its result
+        figures = {name: value for name, value in metric.row.items() if name not in ("score_id", "metric")}
+        if figures["breakdown"] is None:
+            del figures["breakdown"]
+        by_slot[metric.entry.body["result"]].row.setdefault("metrics", {})[metric.row["metric"]] = figures
+    return [result for result in results if result.entry.kind != "metric"]
 
 
 def _among(entries: dict[int, Entry]) -> str:

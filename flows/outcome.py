@@ -2,10 +2,12 @@
 
 import logging
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any
 
 from lossbook.catalog.results import Result
 from lossbook.flows.plan import PlannedJob
+from lossbook.flows.verdicts import Problem
 from lossbook.store.errors import LossbookError
 from lossbook.store.folder import Store
 from lossbook.store.formatting import visible
@@ -27,18 +29,26 @@ class Outcome:
     records: dict[str, Record] = field(default_factory=dict)  # by id
     plan: list[PlannedJob] | None = None  # of a dry run
     notes: list[str] = field(default_factory=list)
-    failures: list[LossbookError] = field(default_factory=list)
-    breaches: dict[str, list[str]] = field(default_factory=dict)  # the limits that were exceeded, by slot
+    problems: list[Problem] = field(default_factory=list)  # new ones first; any fails the flow
+    is_gated: bool = False  # whether it held some result to a limit
     delivered: Any = None  # what the pipeline made of the published results
 
     @property
-    def limits_exceeded(self) -> list[str]:
-        return [text for texts in self.breaches.values() for text in texts]
+    def failures(self) -> list[LossbookError]:
+        return [problem.error for problem in self.problems if problem.error]
 
     @property
-    def problems(self) -> list[str]:
-        """Either kind fails the flow, so that Prefect's automations can act on it."""
-        return [*map(str, self.failures), *self.limits_exceeded]
+    def limits_exceeded(self) -> list[str]:
+        return [problem.text for problem in self.problems if not problem.error]
+
+    @property
+    def is_news(self) -> bool:
+        return bool(self.computed) or any(problem.is_new for problem in self.problems)
+
+    @cached_property
+    def breaches(self) -> set[str | None]:
+        """The slots of the results that are beyond a limit, unless that was accepted."""
+        return {problem.slot for problem in self.problems if not problem.error}
 
     def of_kind(self, kind: str) -> list[Result]:
         return [result for result in self.results if result.entry.kind == kind]

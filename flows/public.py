@@ -11,7 +11,7 @@ from typing import Any, ParamSpec
 from prefect import Flow, get_run_logger
 from prefect.states import Failed
 
-from lossbook.flows.backends.flow import abridged, post_tables
+from lossbook.flows.backends.flow import abridged, post_tables, summary_of
 from lossbook.flows.backends.launcher import in_this_flow
 from lossbook.flows.options.declare import listed
 from lossbook.flows.outcome import Outcome
@@ -49,7 +49,7 @@ class _Flow(Flow[P, dict[str, Any]]):
 
 
 def _without_secrets(given: dict[str, Any]) -> dict[str, Any]:
-    return {name: HIDDEN if holds_secret({name: value}) else value for name, value in given.items()}
+    return {name: HIDDEN if name == "notify" or holds_secret({name: value}) else value for name, value in given.items()}
 
 
 def _public(name: str) -> Callable[[Callable[P, dict[str, Any]]], Flow[P, dict[str, Any]]]:
@@ -123,14 +123,14 @@ def project_flow(path: str = FILE_NAME, options: Given = None) -> dict[str, Any]
 def _run(execute: Callable[[], Outcome], kind: str | None = None) -> dict[str, Any]:
     with in_this_flow():
         outcome, log = execute(), get_run_logger()
-    if outcome.computed:
+    if outcome.is_news:
         post_tables(outcome)
     # Most scheduled runs compute nothing, and would repeat each model's notes in Prefect's database.
     for note in outcome.notes if outcome.computed else filter(None, [abridged(outcome.notes)]):
         log.warning(note)
     log.info(f"{outcome.computed} steps computed, {outcome.cached} cached.")
     if outcome.problems:
-        raise LossbookError("\n".join(outcome.problems) if outcome.computed else abridged(outcome.problems))
+        raise LossbookError(summary_of(outcome.problems))
     if kind == "selection":
         return outcome.summary(selections_of(outcome))
     return outcome.summary([result.row for result in outcome.of_kind(kind)] if kind else None)

@@ -11,18 +11,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from lossbook.catalog.results import Result
 from lossbook.flows.failures import explained, is_full_disk
 from lossbook.flows.inputs import Inputs
 from lossbook.flows.plan import JobProgress
 from lossbook.flows.unusable import UnusableModels
+from lossbook.flows.verdicts import Problem, Verdicts, to_accept, unusable_key
 from lossbook.store.artifacts import NamedFiles, Stored
 from lossbook.store.cache import Cache
 from lossbook.store.damage import damage_note, set_aside, trace_damage
 from lossbook.store.errors import InputError, LossbookError
 from lossbook.store.exports import export, export_model, is_copy, is_model_copy
-from lossbook.store.folder import DamagedError, GoneError, Store
+from lossbook.store.folder import DamagedError, GoneError
 from lossbook.store.gc import drop
+from lossbook.store.keys import digest_of
 from lossbook.store.records import Record
 from lossbook.store.runs import Entry
 from lossbook.store.steps import Call
@@ -33,7 +34,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 MAX_REBUILDS = 10  # of one object in one job
-Gate = Callable[[Store, Result], list[str]]  # gives the limits that a published result exceeds
 
 
 class _DueError(Exception):
@@ -46,8 +46,9 @@ class Done:
 
     jobs: list[JobProgress] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)
-    gates: list[tuple[str, Gate]] = field(default_factory=list)  # each with the slot of the entry that it judges
-    failures: dict[str, LossbookError] = field(default_factory=dict)  # by message, so one cause is told once
+    gates: dict[str, Entry] = field(default_factory=dict)  # by slot, since several jobs may judge one result
+    breakdowns: dict[str, str] = field(default_factory=dict)  # by a result's slot: the column to give it by
+    problems: dict[str, Problem] = field(default_factory=dict)  # by their words, so one cause is told once
     is_stale: bool = False  # a step that was made again gave other weights, so the pipeline must start over
 
 
@@ -57,7 +58,8 @@ class Run:
         self.cache, self.inputs, self.dry_run, self._backend = cache, inputs, dry_run, backend
         self.records: dict[str, Record] = {}  # by key: all that this run has used
         self.notes: list[str] = []  # all that the user is told
-        self.done, self.unusable = Done(), UnusableModels(cache)
+        self.done, self.unusable, self.verdicts = Done(), UnusableModels(cache), Verdicts(inputs.store)
+        self.project: str | None = None  # the name of its file
         self.pins = contextlib.ExitStack()
         self._job, self._entries, self._warnings = JobProgress(""), list[Entry](), list[str]()  # of the job in hand
         self._refused: dict[str, LossbookError] = {}  # by key: it would only fail again
@@ -197,7 +199,7 @@ class Run:
         if self._is_disk_full:
             return None
         self.done.jobs.append(job := JobProgress(label))
-        self._job, rebuilds = job, Counter[str]()
+        self._job, rebuilds, named = job, Counter[str](), len(self.unusable.entries)
         try:
             while True:
                 self._entries, self._warnings, job.hits = [], [], Counter()
@@ -215,7 +217,8 @@ class Run:
             pass
         except Exception as error:
             job.has_failed, self._is_disk_full = True, is_full_disk(error)
-            self.fail(error, label)
+            blamed = next(reversed(self.unusable.entries[named:]), None)
+            self.fail(error, label, blamed, job.digests.get("model_digest"))
         return None
 
     @contextlib.contextmanager
@@ -226,9 +229,19 @@ class Run:
         except LossbookError as error:
             self.fail(error)
 
-    def fail(self, error: Exception, label: str = "") -> None:
+    def fail(self, error: Exception, label: str = "", blamed: Entry | None = None, subject: str | None = None) -> None:
+        """`blamed` names the model at fault. If that was accepted, it spares no other `subject` its limits."""
         failure = explained(error, self.cache.store, label)
-        self.done.failures.setdefault(str(failure), failure)
+        # What is not the input's fault may be worded differently each time.
+        problem = Problem(key=digest_of(str(failure) if isinstance(failure, InputError) else label), text=str(failure))
+        if blamed and (digest := blamed.digest or blamed.body.get("files")):
+            name, key = blamed.body["model"], unusable_key(digest)
+            if not (reason := self.verdicts.reason(key)):
+                problem = replace(problem, key=key, model=to_accept(name, digest))
+            elif subject in (None, digest):
+                return self.note(f"{name} cannot be scored, and that was accepted: {reason}")
+        self.done.problems.setdefault(problem.text, replace(problem, error=failure))
+        return None
 
     @property
     def last_job_failed(self) -> bool:
@@ -245,11 +258,9 @@ class Run:
         """Say which row the next steps are for, and from which inputs, so that a dry run can tell what has changed."""
         self._job.slot, self._job.digests = slot, digests or {}
 
-    def add(self, *entries: Entry, gate: Gate | None = None) -> None:
-        """Name results, unless the job fails later. `gate` judges the last of them once it is published."""
+    def add(self, *entries: Entry) -> None:
+        """Name results, unless the job fails later."""
         self._entries += entries
-        if gate:
-            self.done.gates.append((entries[-1].slot, gate))
 
     # Notes
 

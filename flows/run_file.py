@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from lossbook.catalog.breakdowns import add_breakdown
 from lossbook.catalog.publish import publish
 from lossbook.catalog.results import Result, results_of
 from lossbook.flows.failures import explained
@@ -14,6 +15,7 @@ from lossbook.flows.outcome import Outcome
 from lossbook.flows.plan import plan_of
 from lossbook.flows.run import Run
 from lossbook.flows.sweep_notes import once_for_each_scheme
+from lossbook.flows.verdicts import Problem
 from lossbook.store import journal
 from lossbook.store.errors import LossbookError
 from lossbook.store.folder import GoneError
@@ -64,13 +66,17 @@ class RunWriter:
             cached=len(run.records),
             plan=plan,
             notes=self._notes(),
-            failures=list(run.done.failures.values()),
+            problems=list(run.done.problems.values()),
         )
 
     def publish(self, deliver: Deliver | None) -> Outcome:
         run = self._run
-        file = self._write("failed" if run.done.failures else "done")
+        problems = self._problems()
+        file = self._write("failed" if problems else "done", problems)
         results = self._results(file)
+        for result in results:
+            if (column := run.done.breakdowns.get(result.entry.slot)) is not None:
+                add_breakdown(self._store, result, column)
         warnings = (text for result in results for text in result.row.get("warnings", ()))  # the catalog adds some
         outcome = Outcome(
             command=self._command,
@@ -78,12 +84,12 @@ class RunWriter:
             store=replace(self._store, fetch=run.cache.store.fetch).watched(),
             computed=file.computed,
             cached=file.cached,
-            entries=[entry for entry in file.entries if entry.kind != "failure"],
+            entries=[entry for entry in file.entries if entry.kind not in ("failure", "gate")],
             results=results,
             records={record.id: record for record in run.records.values()},
             notes=once_for_each_scheme(dict.fromkeys([*self._notes(), *warnings]), results),
-            failures=list(run.done.failures.values()),
-            breaches=self._breaches(results),
+            problems=problems,
+            is_gated=bool(run.done.gates),
         )
         try:
             delivered = deliver(outcome) if deliver else None
@@ -100,12 +106,10 @@ class RunWriter:
                 raise GoneError(frozenset(f"The record {name}" for name in gone)) from None
             raise
 
-    def _breaches(self, results: list[Result]) -> dict[str, list[str]]:
-        by_slot, breaches = {result.entry.slot: result for result in results}, dict[str, list[str]]()
-        for slot, gate in self._run.done.gates:
-            if slot in by_slot and (exceeded := gate(self._store, by_slot[slot])):
-                breaches[slot] = list(dict.fromkeys([*breaches.get(slot, ()), *exceeded]))
-        return breaches
+    def _problems(self) -> list[Problem]:
+        """New ones first, so that none hides behind those that are known. Call it before the run is published."""
+        found = [replace(one, is_new=self._run.verdicts.is_new(one)) for one in self._run.done.problems.values()]
+        return sorted(found, key=lambda one: not one.is_new)
 
     def _share(self) -> None:
         run = self._run
@@ -122,15 +126,16 @@ class RunWriter:
             self._run.fail(failure)
         with contextlib.suppress(Exception):  # the first fault is the one to tell of
             self._store.create()
-            if self._write("failed" if failure else "stopped").entries:
+            if self._write("failed" if failure else "stopped", list(self._run.done.problems.values())).entries:
                 publish(self._store)
 
     def _notes(self) -> list[str]:
         return list(dict.fromkeys([*self._run.inputs.notes, *self._run.notes]))
 
-    def _write(self, status: str) -> RunFile:
+    def _write(self, status: str, problems: list[Problem]) -> RunFile:
         run, remote = self._run, self._run.cache.remote
         cached = sum(map(run.is_hit, run.records.values()))
+        entries = [*run.done.entries, *run.done.gates.values(), *run.unusable.entries]
         flow_run_id, schedule = self._identity()
         file = RunFile(
             id=run.cache.run_id,
@@ -145,8 +150,8 @@ class RunWriter:
             flow_run_id=flow_run_id,
             schedule=schedule,
             notes=[*self._notes(), *(remote.warnings if remote else ())],
-            errors=list(run.done.failures),
-            entries=list({entry.slot: entry for entry in (*run.done.entries, *run.unusable.entries)}.values()),
+            errors=[problem.text for problem in problems],
+            entries=list({entry.slot: entry for entry in entries}.values()),
         )
         self._is_written = True
         self._file = write_run(self._store, file)

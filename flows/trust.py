@@ -20,14 +20,14 @@ from lossbook.tasks.sources.paths import absolute, shown
 _READING = "field encoding delimiter no_header header_line quoting raw skip_bad"
 _SCORING = """data protocol length stride limit bos eos trim_vocab token_dtype plain_specials tokenizer dtype detokenize
     engine engine_options sums_only shard_tokens"""
-_LIMITS = "by max_perplexity max_kl max_increase"
+_LIMITS = "by max_perplexity max_kl max_increase metrics max min"
 _REFERENCE = "reference reference_dtype reference_engine reference_engine_options"
 _QUANTIZING = "base with tensor_types tool_options threads"
 HARMLESS = {
     table: frozenset(keys.split())
     for table, keys in {
         "datasets": f"source {_READING}",
-        "models": "path base calibration tags experiment step",
+        "models": "path base calibration tags experiment step latest exclude",
         "calibrations": "recipe tokenizer data rows length samples seed overlap",
         "quantizations": f"{_QUANTIZING} scheme calibration tags",
         "evaluations": f"models {_SCORING} {_LIMITS}",
@@ -36,6 +36,7 @@ HARMLESS = {
             calibration_data calibration_field calibration_rows calibration_length calibration_samples""",
         "filters": f"""model reference {_SCORING} keep where min_perplexity max_perplexity min_percentile
             max_percentile""",
+        "metrics": "value",  # SQL, which can read nothing but its tokens
         "schedules": "cron interval timezone",
         "run": "device batch_tokens max_memory workers reuse_across_versions",
         "recipe": "description data length rows samples seed",

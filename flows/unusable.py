@@ -3,12 +3,14 @@
 import contextlib
 from collections.abc import Iterator
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from lossbook.catalog.lookups import current_of_kind
+from lossbook.flows.outputs import MODEL_FILE
 from lossbook.store.cache import Cache
-from lossbook.store.errors import InputError
-from lossbook.store.hashing import require_unchanged
+from lossbook.store.errors import InputError, LossbookError
+from lossbook.store.hashing import file_digest, require_unchanged
 from lossbook.store.keys import digest_of
 from lossbook.store.runs import Entry
 from lossbook.store.steps import Call, library_version
@@ -16,6 +18,7 @@ from lossbook.tasks.engines.scorer import UnusableModelError
 from lossbook.tasks.models import loaded
 from lossbook.tasks.models.locate import ModelFiles
 from lossbook.tasks.models.placement import best_device, runs_a_model
+from lossbook.tasks.models.training import STATE
 
 
 class UnusableModels:
@@ -23,10 +26,14 @@ class UnusableModels:
         self._store, self._force = cache.store, cache.force
         self.entries: list[Entry] = []
 
-    def name(self, model: str, origin: str, cause: str, *, digest: str = "", question: str | None = None) -> None:
-        """Put a model in the view `failures`. Only with a `question` does that spare a later run anything."""
-        body = {"model": model, "origins": {"model": origin}, "cause": cause, "question": question}
+    def name(self, model: str, origin: str, cause: str, *, digest: str = "", **more: str) -> Entry:
+        """Put a model in the view `failures`.
+
+        Only with a `question` does that spare a later run anything. `files` stands for the digest of what is no model.
+        """
+        body = {"model": model, "origins": {"model": origin}, "cause": cause, "question": None, **more}
         self.entries.append(Entry(kind="failure", slot=digest_of(["failure", body]), digest=digest, body=body))
+        return self.entries[-1]
 
     def _refuse(self, call: Call) -> None:
         """Raise what this call raised in an earlier run."""
@@ -53,6 +60,15 @@ class UnusableModels:
     def _causes(self) -> dict[Any, str]:
         earlier = {} if self._force else current_of_kind(self._store, "failure")
         return {body["question"]: body["cause"] for body in earlier.values()}
+
+
+def files_digest(path: Path) -> str:
+    """Of a checkpoint's files, whether or not they make a model. Empty if it has none, or they cannot be read."""
+    with contextlib.suppress(OSError, LossbookError):
+        files = [one for one in (sorted(path.iterdir()) if path.is_dir() else [path]) if MODEL_FILE.fullmatch(one.name)]
+        if digests := [file_digest(one) for one in files if one.is_file() and one.name != STATE]:
+            return digest_of(digests)
+    return ""
 
 
 def _model_of(call: Call) -> ModelFiles | None:

@@ -13,7 +13,7 @@ _NAME = (
     r"[\w.-]*?(?:"
     + "".join(f"(?<!{word}[_-])" for word in _NOT_TOKENS)
     + r"token|secret|passw(?:or)?d|passphrase|credentials?|authorization|(?<![a-z])auth|auth[_-]string"
-    r"|(?:api|access|secret|private|account|license)[_-]?key|connection[_-]string)"
+    r"|(?:api|access|secret|private|account|license)[_-]?key|connection[_-]string|lossbook_notify)"
 )
 # Not a switch or a count, nor something that a shell or a placeholder fills in later.
 _VALUE = r"""(?!(?:true|false|none|\d{1,4})(?![^\s"'])|[-${*])(?P<secret>[^\s"']+)"""
@@ -24,28 +24,33 @@ FORMS = [
     re.compile(rf"{_URL}(?P<secret>[^\s/:@]*:(?!\d+/)\S*)@", re.IGNORECASE),  # a login; its password may hold a slash
     re.compile(r"\bhttps?:/+(?P<secret>[^\s/:@]+)@", re.IGNORECASE),  # a token as the user's name
     re.compile(rf"{_URL}\S*?[?&](?:{_NAME}|key|[\w-]*sig|[\w-]*signature)=(?P<secret>[^\s\"']+)", re.IGNORECASE),
+    re.compile(r"\b(?P<secret>(?:hf_|gh[pousr]_)[A-Za-z0-9]{30,})\b"),
+]
+NAMED_FORMS = [
     re.compile(rf"(?<![\w/-])--?{_NAME}[ =]+[\"']?{_VALUE}", re.IGNORECASE),
     re.compile(rf"(?<![\w./-]){_NAME}={_VALUE}", re.IGNORECASE),
-    # With quotes, only a variable's name counts, since `token = 'the'` is a fair condition.
+    # With quotes, only a variable's name counts, since `token='the'` is a fair condition.
     re.compile(rf"(?<![\w./-])(?=[A-Z\d]+_[A-Z\d_]+=)(?i:{_NAME})=[\"']{_VALUE}"),
     re.compile(rf"\b(?:authorization: *(?:bearer |basic |token )?+|api-key: *){_VALUE}", re.IGNORECASE),
-    re.compile(r"\b(?P<secret>(?:hf_|gh[pousr]_)[A-Za-z0-9]{30,})\b"),
 ]
 
 
-def redacted(text: str) -> str:
-    """The text without its secrets, and without the value of any secret variable of the environment."""
+def redacted(text: str, *, is_sql: bool = False) -> str:
+    """The text without its secrets, and without the value of any secret variable of the environment.
+
+    In SQL, `token` is a column, so no name is taken for a sign.
+    """
     for name, value in os.environ.items():
         if len(value) >= MIN_VARIABLE_LENGTH and value in text and value[0] != "/" and SECRET_NAME.fullmatch(name):
             text = text.replace(value, HIDDEN)
-    for form in FORMS:
+    for form in FORMS if is_sql else [*FORMS, *NAMED_FORMS]:
         text = form.sub(_without_secret, text)
     return text
 
 
-def holds_secret(value: object) -> bool:
+def holds_secret(value: object, *, is_sql: bool = False) -> bool:
     """Of text, a path, or a collection of those."""
-    return any(redacted(text) != text for text in _texts(value))
+    return any(redacted(text, is_sql=is_sql) != text for text in _texts(value))
 
 
 def _without_secret(found: re.Match[str]) -> str:

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 
 from lossbook.store.credentials import holds_secret, redacted
 
+SQL_OPTIONS = ("where", "metrics", "max", "min")
+
 
 class LossbookError(Exception):
     """The work failed. The command line ends with status 1."""
@@ -24,7 +26,7 @@ class TransientError(LossbookError):
 def refuse_secrets(given: Mapping[str, object], file: str | None = None) -> None:
     """`given` has a user's arguments by name, or the keys of a `file`."""
     for name, value in given.items():
-        if holds_secret([name, value]):
+        if holds_secret([name, value], is_sql=name.partition(".")[0] in SQL_OPTIONS):
             raise InputError(
                 f"{f'In {file}, ' if file else ''}{name} holds a password, key or token, which would be stored with "
                 "the results. Put it in the environment, as in HF_TOKEN or AWS_SECRET_ACCESS_KEY: libraries and tools "

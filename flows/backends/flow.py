@@ -22,12 +22,15 @@ from prefect.exceptions import PrefectHTTPStatusError
 from prefect.logging.handlers import APILogWorker
 from prefect.states import Crashed, Failed
 
+from lossbook.catalog.lookups import gates_of
 from lossbook.flows.backends import server
 from lossbook.flows.outcome import Outcome
+from lossbook.flows.verdicts import Problem
 from lossbook.store.errors import LossbookError
 
 PATIENCE_SECONDS = 15  # for the server to record a flow's start, and again its end
 MAX_LINES = 3  # of a state's message, which Prefect stores several times over
+MAX_NEW = 50
 UNHARMED = "Its record of this run is incomplete, but the results are whole and in the store."
 TABLE_COLUMNS = {
     "score": ("model", "dataset", "protocol", "length", "tokens", "perplexity", "ci_low", "ci_high", "bits_per_byte"),
@@ -128,7 +131,7 @@ def _body(request: dict[str, Any]) -> "State[Any] | None":
     if error:
         return Crashed(message="It was stopped.")
     post_tables(outcome := handover.outcome.result())
-    return Failed(message=abridged(outcome.problems)) if outcome.problems else None
+    return Failed(message=summary_of(outcome.problems)) if outcome.problems else None
 
 
 def _wait_for(*futures: Future[Any]) -> bool:
@@ -155,7 +158,18 @@ def abridged(lines: Sequence[str]) -> str:
     return "\n".join([*lines[:MAX_LINES], *[f"And {more:,} more."] * (more > 0)])
 
 
+def summary_of(problems: Sequence[Problem]) -> str:
+    """One line, with all that is new, and of the rest no more than the start."""
+    shown = [one for place, one in enumerate(problems) if place < (MAX_NEW if one.is_new else MAX_LINES)]
+    more = len(problems) - len(shown)
+    return " ".join([*(" ".join(one.text.split()) for one in shown), *[f"And {more:,} more."] * (more > 0)])
+
+
 def post_tables(outcome: Outcome) -> None:
+    with contextlib.suppress(Exception):
+        ids = [one.row["score_id"] for one in outcome.of_kind("score")]
+        if gates := (outcome.is_gated or outcome.problems) and gates_of(outcome.store, ids):
+            create_table_artifact(gates, key="lossbook-gates", description=f"Limits in run {outcome.run_id}")
     for kind, columns in TABLE_COLUMNS.items():
         if table := [{name: one.row[name] for name in columns} for one in outcome.results if one.entry.kind == kind]:
             with contextlib.suppress(Exception):  # a copy of what the catalog has

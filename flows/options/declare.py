@@ -1,6 +1,7 @@
 """How an option is declared, and how what is given for a group of them is checked."""
 
 import functools
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
@@ -86,3 +87,28 @@ def check_choice(name: str, value: str | None, known: Collection[str]) -> None:
 def check_least(name: str, value: int | None, least: int) -> None:
     if value is not None and (not isinstance(value, int) or isinstance(value, bool) or value < least):
         raise InputError(f"--{name.replace('_', '-')} is {value!r}. Give a whole number of at least {least}.")
+
+
+def pairs(flag: str, given: object) -> dict[str, str]:
+    """From a mapping, or from flags like `KEY=VALUE`."""
+    if isinstance(given, Mapping):
+        return {str(key): str(value).lower() if isinstance(value, bool) else str(value) for key, value in given.items()}
+    found: dict[str, str] = {}
+    for item in given if isinstance(given, list | tuple) else [given]:
+        key, equals, value = str(item).partition("=")
+        if not (key and equals and (value or flag == "tag")):
+            raise InputError(f"--{flag} {item} has no key and value. Write it as KEY=VALUE.")
+        if found.setdefault(key, value) != value:
+            raise InputError(f"--{flag} gives {key} two values. Give it once.")
+    return found
+
+
+def bounds(flag: str, given: object) -> dict[str, float]:
+    """From a mapping, or from flags like `NAME=X`."""
+    try:
+        found = {name: float(value) for name, value in pairs(flag, given).items()}
+    except ValueError:
+        found = {"": math.nan}
+    if not all(map(math.isfinite, found.values())):
+        raise InputError(f"--{flag} takes a metric's name and a number, as in --{flag} top1=0.3.")
+    return found

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import (
     TYPE_CHECKING,
     Annotated,
@@ -9,7 +10,7 @@ from typing import (
     TypedDict,
 )
 
-from lossbook.flows.options.declare import Option
+from lossbook.flows.options.declare import Option, bounds, pairs
 from lossbook.store.remote.url import parse_remote
 from lossbook.tasks.engines.options import Value, engine_options
 from lossbook.tasks.models.engine_table import ENGINES
@@ -190,11 +191,32 @@ class ResultOptions(StepOptions, total=False):
     ]
 
 
-class GateOptions(TypedDict, total=False):
+class MetricOptions(TypedDict, total=False):
+    metrics: Annotated[
+        Mapping[str, str] | None,
+        Option(
+            "Also give the mean of this SQL expression over the tokens, as in top1=top_correct. Repeatable.",
+            "NAME=SQL",
+            in_file=False,  # a project defines its metrics once, and its tables name them
+            flag="metric",
+            parse=partial(pairs, "metric"),
+        ),
+    ]
+
+
+class GateOptions(MetricOptions, total=False):
     by: Annotated[
         str | None, Option("Give figures for each value of this column, and hold each to the limits.", "COLUMN")
     ]
     max_perplexity: Annotated[float | None, Option("End with status 3 above this perplexity.", "X")]
+    max: Annotated[
+        Mapping[str, float] | None,
+        Option("End with status 3 if a metric is above X. Repeatable.", "NAME=X", parse=partial(bounds, "max")),
+    ]
+    min: Annotated[
+        Mapping[str, float] | None,
+        Option("End with status 3 if a metric is below X. Repeatable.", "NAME=X", parse=partial(bounds, "min")),
+    ]
 
 
 class LimitOptions(GateOptions, total=False):
@@ -267,6 +289,9 @@ class ProjectOptions(LoadOptions, RunOptions): ...
 
 
 class TraceOptions(ScoreOptions, ReadOptions, ProjectOptions): ...
+
+
+class CallbackOptions(MetricOptions, TraceOptions): ...
 
 
 class EvalOptions(GateOptions, ResultOptions, TraceOptions): ...

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Annotated, TypedDict
 
-from lossbook.flows.options.declare import Option
+from lossbook.flows.options.declare import Option, pairs
 from lossbook.flows.options.groups import (
     PickleOptions,
     ProjectOptions,
@@ -16,20 +16,6 @@ from lossbook.flows.options.groups import (
     TokenFileOptions,
 )
 from lossbook.store.errors import InputError
-
-
-def pairs(flag: str, given: object) -> dict[str, str]:
-    """From a mapping, or from flags like `KEY=VALUE`."""
-    if isinstance(given, Mapping):
-        return {str(key): str(value).lower() if isinstance(value, bool) else str(value) for key, value in given.items()}
-    found: dict[str, str] = {}
-    for item in given if isinstance(given, list | tuple) else [given]:
-        key, equals, value = str(item).partition("=")
-        if not (key and equals and (value or flag == "tag")):
-            raise InputError(f"--{flag} {item} has no key and value. Write it as KEY=VALUE.")
-        if found.setdefault(key, value) != value:
-            raise InputError(f"--{flag} gives {key} two values. Give it once.")
-    return found
 
 
 def _arguments(given: list[object]) -> list[str]:
@@ -87,4 +73,10 @@ class QuantizeOptions(QuantizerOptions, BuildOptions, PickleOptions, RunOptions)
 class RunProjectOptions(ProjectOptions, total=False):
     allow_commands: Annotated[
         bool, Option("Trust the project for this run, as `lossbook trust` does for good.", in_file=False)
+    ]
+    notify: Annotated[
+        str | Sequence[str] | None,
+        Option(
+            "Tell this Apprise URL what is newly wrong. Repeatable. Default: LOSSBOOK_NOTIFY.", "URL", in_file=False
+        ),
     ]

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lossbook.flows.options.groups import CompareOptions, LimitOptions, ScoreOptions
-from lossbook.flows.pipelines.gates import gate_of
+from lossbook.flows.pipelines.gates import judge, totals_of
+from lossbook.flows.pipelines.metrics import check_metrics, measured
 from lossbook.flows.pipelines.overlap import overlap_entries
 from lossbook.flows.pipelines.register import registered_calibration
 from lossbook.flows.pipelines.scores import Evaluation
@@ -47,6 +48,7 @@ class Baseline:
     reference: Evaluation
     limits: LimitOptions
     hand_out: bool = False
+    keyword: str | None = None  # `previous` or `best`, if that is how the reference was chosen
 
     def __post_init__(self) -> None:
         if self.reference.data.options.get("sums_only"):
@@ -59,6 +61,7 @@ class Baseline:
         """The reference's own pass, so that it loads once. It is not begun if none of `models` can be compared."""
         run.asking(self.reference.slot, self.reference.digests)
         windows = self.reference.data.windows(run)
+        check_metrics(run, self.limits, self.reference.data, windows, has_kl=True)
         refusals = [self._refusal(run, windows.vocabulary, model) for model in models]
         if refusals and all(refusals):
             raise InputError(str(refusals[0]))
@@ -78,6 +81,7 @@ class Baseline:
         run.note(*model.unused_notes if model.engine.name == reference.engine.name else ())
 
         windows = reference.data.windows(run)
+        check_metrics(run, self.limits, reference.data, windows, has_kl=True)
         if refusal := self._refusal(run, windows.vocabulary, model):
             raise InputError(refusal)
         head, states = self._states(run, windows)
@@ -114,8 +118,9 @@ class Baseline:
             body=body | model.model.training.body | ({"columns": windows.columns} if windows.columns else {}),
         )
         overlaps = _overlap(run, windows, model)
-        run.add(*ours.inputs, ours.entry, entry, gate=gate_of(self.limits))
-        run.add(*overlaps)
+        run.add(*ours.inputs, ours.entry, entry, *overlaps)
+        metrics = measured(run, self.limits, reference.data, windows, entry, ours.record, record)
+        judge(run, self.limits, entry, totals_of(run, self.limits, ours.record, record), metrics, self.keyword)
         return Compared(record, entry)
 
     def _as_eval_names_it(self, run: Run, windows: Windows, model: Evaluation) -> tuple[Evaluation, Windows]:
@@ -206,7 +211,7 @@ def as_reference(
     model: ModelFiles, data: EvalData, options: CompareOptions, others: Sequence[ModelFiles] = ()
 ) -> Evaluation:
     """Models in memory run as they are, so where the `others` have some, the reference takes their dtype."""
-    asked = options.get("reference_dtype") or data.options.get("dtype")
+    asked: object = options.get("reference_dtype") or data.options.get("dtype")
     fixed = {one.checkpoint_dtype for one in others if one.digest in loaded.in_memory}
     if not asked and model.digest not in loaded.in_memory and len(fixed) == 1 and fixed <= set(DTYPES):
         (asked,) = fixed

@@ -1,115 +1,177 @@
-"""The limits that a result is held to: as a whole, and with `--by` for each value of a column."""
+"""The limits that a result is held to: as a whole, and with `--by` for each value of a column. Each outcome is kept."""
 
-import itertools
 import math
+import re
 from collections.abc import Iterator, Mapping
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
-from lossbook.catalog.breakdowns import breakdown
-from lossbook.catalog.results import Result
-from lossbook.flows.pipelines.windows import EvalData
-from lossbook.flows.run import Gate
+from lossbook.catalog.breakdowns import breakdown, sums_by
+from lossbook.catalog.lookups import metrics_of
+from lossbook.catalog.metrics import check_syntax
+from lossbook.catalog.results import published
+from lossbook.flows.pipelines.metrics import belonging_to
+from lossbook.flows.run import Run
+from lossbook.flows.verdicts import Problem, to_accept
 from lossbook.store.errors import InputError, suggestion
-from lossbook.store.folder import Store
-from lossbook.store.formatting import number
+from lossbook.store.formatting import counted, number
+from lossbook.store.keys import digest_of
 from lossbook.store.memo import remembered
-from lossbook.tasks.sources.options import Tally
+from lossbook.store.records import Record
+from lossbook.store.runs import Entry
 
-# For each option: its least value, the column that it judges, and how a figure and the limit are told.
-LIMITS = {
-    "max_kl": (0, "kl_mean", "its mean KL is {}, above the limit of {}"),
-    "max_increase": (-math.inf, "ratio", "its perplexity is {}%, above the limit of {}%"),
-    "max_perplexity": (1, "perplexity", "its perplexity is {}, above the limit of {}"),
-}
-MAX_TOLD = 20  # breaches of one result
-MAX_LISTED = 100  # columns
+Json = dict[str, Any]
+Figures = dict[str, float | None]  # by their names in the view `gates`
+LEAST = {"kl": 0, "increase": -math.inf, "perplexity": 1}  # of the limits that need no metric: max_kl and so on
+CALLED = {"kl": "mean KL", "increase": "perplexity"}
+MAX_TOLD = 20  # failures of one result
+MAX_LOSS = 700  # nats; the exponential of more is no float
 
 
-def check_limits(limits: Mapping[str, Any]) -> None:
-    for name, (least, _, _) in LIMITS.items():
-        if (value := limits.get(name)) is not None and not (math.isfinite(value) and value >= least):
+@dataclass(frozen=True)
+class Totals:
+    """The figures of a result, and of each value of the column that it is judged by."""
+
+    whole: Figures
+    by_value: dict[str | None, Figures]
+
+
+def check_limits(options: Mapping[str, Any]) -> None:
+    for name, least in LEAST.items():
+        if (value := options.get(f"max_{name}")) is not None and not (math.isfinite(value) and value >= least):
             remedy = f"Give a number, {least} or more." if least >= 0 else "Give a number."
-            raise InputError(f"--{name.replace('_', '-')} is {value}, which no model could meet. {remedy}")
+            raise InputError(f"--max-{name} is {value}, which no model could meet. {remedy}")
+    metrics = options.get("metrics") or {}
+    for name, expression in metrics.items():
+        if not re.fullmatch(r"\w[\w.-]*", name):
+            raise InputError(f"A metric cannot be called {name!r}. Use letters, digits and underscores.")
+        check_syntax(name, expression)
+    if metrics and options.get("sums_only"):
+        raise InputError("A metric needs each token's values, and --sums-only keeps none. Drop --sums-only.")
+    for side in ("max", "min"):
+        if unknown := [name for name in options.get(side) or () if name not in metrics]:
+            remedy = suggestion(unknown[0], metrics) if metrics else "Define it, as in --metric top1=top_correct."
+            raise InputError(f"--{side} names {unknown[0]}, which is none of its metrics. {remedy}")
 
 
-def check_column(data: EvalData, limits: Mapping[str, Any]) -> None:
-    """A column that cannot be had is refused before any model loads."""
-    if (column := limits.get("by")) is None:
+def totals_of(run: Run, options: Mapping[str, Any], score: Record, comparison: Record | None = None) -> Totals:
+    whole, column = _figures((comparison or score).facts), options.get("by")
+    if column is None or run.dry_run or all(options.get(f"max_{name}") is None for name in whole):
+        return Totals(whole, {})
+    tables = [score.output, *([comparison.output, comparison.pieces[-1]] if comparison else [])]
+    groups = remembered(
+        ["sums by", column, [one.file for one in tables]], lambda: sums_by(column, *map(run.cache.store.path, tables))
+    )
+    return Totals(whole, {group["value"]: _figures(group) for group in groups})
+
+
+def judge(
+    run: Run,
+    options: Mapping[str, Any],
+    result: Entry,
+    totals: Totals,
+    metrics: Mapping[str, Json],
+    keyword: str | None = None,
+) -> None:
+    """`metrics` has the facts of each. With a `keyword`, an acceptance holds whichever checkpoint that stands for."""
+    body = belonging_to(result) | {"project": run.project}
+    slot, column = digest_of(["gate", body]), options.get("by")
+    if column is not None:
+        run.done.breakdowns[result.slot] = column
+    if run.dry_run:
         return
-    if data.protocol.reads == "stream":
-        raise InputError(
-            f"--by needs a score for each document, and the windows of the protocol {data.options['protocol']} "
-            "cross documents. Use --protocol documents, or rolling to score long ones whole."
-        )
-    asked = [data.source.digest, vars(data.reading), data.protocol.reads, data.options.get("limit"), column]
-    remembered(["has column", *asked], partial(_require_column, data, column))
+    reference = result.body.get("reference_digest") and (keyword or result.body["reference_digest"])
+    outcomes = []
+    for outcome, expression in _outcomes(options, totals, metrics):
+        limit = [outcome[name] for name in ("metric", "side", "bound", "by_column", "by_value")]
+        against = reference if expression or outcome["metric"] != "perplexity" else None
+        key = digest_of([result.body["model_digest"], result.body["setting"], against, limit, expression])[:20]
+        outcomes.append(outcome | {"key": key})
+    # A limit that a project no longer has leaves the view.
+    if outcomes or (run.project and slot in run.verdicts.gated):
+        earlier = run.done.gates[slot].body["limits"] if slot in run.done.gates else []
+        limits = list({one["key"]: one for one in (*earlier, *outcomes)}.values())
+        run.done.gates[slot] = Entry(kind="gate", slot=slot, digest=result.digest, body=body | {"limits": limits})
+    _tell(run, result, [one for one in outcomes if not one["passed"]])
 
 
-def gate_of(limits: Mapping[str, Any]) -> Gate:
-    """It also adds the breakdown that was asked for to the result's row."""
-    return partial(_judged, limits)
+def judge_again(run: Run, options: Mapping[str, Any], result: Entry, keyword: str) -> None:
+    """A comparison of an earlier run, by what the catalog has of it."""
+
+    def figures(row: Json) -> Figures:
+        increase = row["ratio"] and 100 * (row["ratio"] - 1)
+        return {"kl": row["kl_mean"], "increase": increase, "perplexity": row["perplexity"]}
+
+    store, column = run.inputs.store, options.get("by")
+    groups = [] if column is None else breakdown(store, result, column)
+    totals = Totals(figures(published(store, result).row), {group["value"]: figures(group) for group in groups})
+    known = metrics_of(store, result.body["score_id"], result.body["reference_score_id"], column)
+    metrics = {name: known.get(expression, {}) for name, expression in (options.get("metrics") or {}).items()}
+    judge(run, options, result, totals, metrics, keyword)
 
 
-def _judged(limits: Mapping[str, Any], store: Store, result: Result) -> list[str]:
-    if (column := limits.get("by")) is not None:
-        result.row.update(by=column, breakdown=breakdown(store, result.entry, column))
-    return breaches(limits, result.row)
+def described(row: Mapping[str, Any]) -> str:
+    """A failure, from its columns in the view `gates`."""
+    if row["bound"] is None:
+        return f"{row['model']} cannot be scored."
+    title = f"{row['model']}{' against ' + row['reference'] if row.get('reference') else ''} on {row['dataset']}"
+    if row["by_column"] is not None:
+        title += f", where {row['by_column']} is {'missing' if row['by_value'] is None else repr(row['by_value'])}"
+    name, value, unit = CALLED.get(row["metric"], row["metric"]), row["value"], "%" * (row["metric"] == "increase")
+    limit = f"the limit of {row['bound']:,.12g}{unit}"
+    if value is None:
+        return f"{title}: its {name} has no tokens to go by, so {limit} cannot be judged."
+    figure = f"{'+' * bool(unit and value > 0)}{number(value)}{unit}"
+    return f"{title}: its {name} is {figure}, {'above' if row['side'] == 'max' else 'below'} {limit}."
 
 
-def breaches(limits: Mapping[str, Any], row: dict[str, Any]) -> list[str]:
-    against = f" against {row['reference']}" if "reference" in row else ""
-    title = f"{row['model']}{against} on {row['dataset']}"
-    found = [f"{title}: {text}." for text in _exceeded(limits, row)]
-    for group in row["breakdown"] if limits.get("by") is not None else ():
-        value = "missing" if group["value"] is None else repr(group["value"])
-        found += [f"{title}, where {row['by']} is {value}: {text}." for text in _exceeded(limits, group)]
-    more = len(found) - MAX_TOLD
-    return found if more <= 0 else [*found[:MAX_TOLD], f"{title}: and {more:,} more."]
+def _figures(sums: Mapping[str, Any]) -> Figures:
+    def mean(total: float | None) -> float | None:
+        return total / sums["tokens"] if sums["tokens"] and total is not None and math.isfinite(total) else None
+
+    def exp(loss: float | None) -> float | None:
+        return None if loss is None else math.exp(min(loss, MAX_LOSS))
+
+    figures = {"perplexity": exp(mean(sums["nll_sum"]))}
+    if "kl_sum" not in sums:
+        return figures
+    ratio = exp(mean(sums["nll_sum"] - sums["reference_nll_sum"]))
+    return {"kl": mean(sums["kl_sum"]), "increase": ratio and 100 * (ratio - 1), **figures}
 
 
-def _exceeded(limits: Mapping[str, Any], row: dict[str, Any]) -> Iterator[str]:
-    for name, (_, column, text) in LIMITS.items():
-        if (limit := limits.get(name)) is None or column not in row:  # a score has no KL
-            continue
-        if row[column] is None:
-            why = row.get("problem") or "It has no scored tokens."
-            yield f"{name.replace('_', '-')} cannot be judged. {why.removesuffix('.')}"
-        # NaN is neither above nor within a limit, and must not pass.
-        elif not (figure := 100 * (row[column] - 1) if column == "ratio" else row[column]) <= limit:
-            sign = "+" if column == "ratio" and figure > 0 else ""
-            yield text.format(sign + number(figure), f"{limit:,.12g}")
+def _outcomes(
+    options: Mapping[str, Any], totals: Totals, metrics: Mapping[str, Json]
+) -> Iterator[tuple[Json, str | None]]:
+    """Each with the expression of its metric. A figure that is missing meets no limit."""
+    limits = [
+        (name, None, "max", bound, totals.whole[name], {value: one[name] for value, one in totals.by_value.items()})
+        for name in totals.whole
+        if (bound := options.get(f"max_{name}")) is not None
+    ]
+    for side in ("max", "min"):
+        for name, bound in (options.get(side) or {}).items():
+            if (facts := metrics.get(name)) is not None:
+                by_value = {one["by_value"]: one["mean"] for one in facts.get("by", ())}
+                limits.append((name, options["metrics"][name], side, bound, facts.get("mean"), by_value))
+    for name, expression, side, bound, whole, by_value in limits:
+        places = [(None, None, whole), *((options["by"], *one) for one in by_value.items())]
+        for column, by, value in places:
+            passed = value is not None and (value <= bound if side == "max" else value >= bound)
+            limit = {"metric": name, "side": side, "bound": float(bound), "by_column": column, "by_value": by}
+            yield limit | {"value": value, "passed": passed}, expression
 
 
-def _require_column(data: EvalData, column: str) -> bool:
-    """It reads as far as the first document that has the column."""
-    seen: dict[str, None] = {}
-    limit = data.options.get("limit")
-    for meta in itertools.islice(_other_columns(data), limit):
-        if column in (names := dict.fromkeys(_names(meta))):
-            return True
-        seen |= names if len(seen) < MAX_LISTED else {}
-    remedy = suggestion(column, list(seen)[:MAX_LISTED]) if seen else "It has no other column either. Drop --by."
-    within = f", within --limit {limit}" if limit else ""
-    raise InputError(f"{data.source.name} has no column {column!r} beside what is scored{within}. {remedy}")
-
-
-def _other_columns(data: EvalData) -> Iterator[dict[str, Any]]:
-    from lossbook.tasks.formats.token_reader import read_note
-    from lossbook.tasks.sources.documents import read_documents
-    from lossbook.tasks.tokenization.chat.documents import read_examples
-
-    if data.ids:  # only the rows of a calibration set have one
-        file, *more = data.source.files
-        return ({"part": name} for name, _ in (() if more else read_note(file)["parts"]))
-    read = read_examples if data.protocol.reads == "examples" else read_documents
-    return (one.meta for one in read(data.source, data.reading, Tally()))
-
-
-def _names(values: dict[str, Any], nested: bool = False) -> Iterator[str]:
-    """As the catalog finds them: a column by its own name, and one within others by a path of names without dots."""
-    for name, value in values.items():
-        if not (nested and "." in name):
-            yield name
-        if isinstance(value, dict) and "." not in name:
-            yield from (f"{name}.{inner}" for inner in _names(value, nested=True))
+def _tell(run: Run, result: Entry, failed: list[Json]) -> None:
+    body, standing = result.body, []
+    for outcome in failed:
+        if reason := run.verdicts.reason(outcome["key"]):
+            run.note(f"{body['model']} is beyond a limit, and that was accepted: {reason}")
+        else:
+            standing.append(outcome)
+    told = [(one["key"], described(body | one)) for one in standing[:MAX_TOLD]]
+    if rest := standing[MAX_TOLD:]:
+        more = counted(len(rest), "more {limit is|limits are} not met")
+        told.append((rest[0]["key"], f"{body['model']} on {body['dataset']}: {more}. The view `gates` has them."))
+    for key, text in told:
+        problem = Problem(key=key, text=text, slot=result.slot, model=to_accept(body["model"], body["model_digest"]))
+        run.done.problems.setdefault(f"{result.slot} {text}", problem)

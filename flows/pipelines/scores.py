@@ -7,7 +7,9 @@ from typing import Any
 
 from lossbook.flows.inputs import Inputs, model_entries, name_entry
 from lossbook.flows.options.groups import LoadOptions, Spec, StepOptions, TraceOptions
-from lossbook.flows.pipelines.gates import check_column, gate_of
+from lossbook.flows.pipelines.columns import check_column
+from lossbook.flows.pipelines.gates import judge, totals_of
+from lossbook.flows.pipelines.metrics import check_metrics, measured
 from lossbook.flows.pipelines.tokenizer_check import tokenizer_warnings
 from lossbook.flows.pipelines.windows import EvalData, Windows
 from lossbook.flows.run import Run
@@ -118,8 +120,12 @@ class Evaluation:
         """Score the model, and name the result. With `hand_out`, the per-token values must be there afterwards."""
         run.asking(self.slot, self.digests)
         run.note(*self.unused_notes)
-        scored = self.score(run, self.data.windows(run), hand_out=hand_out)
-        run.add(*scored.inputs, scored.entry, gate=gate_of(limits))
+        windows = self.data.windows(run)
+        check_metrics(run, limits, self.data, windows, has_kl=False)
+        scored = self.score(run, windows, hand_out=hand_out)
+        run.add(*scored.inputs, scored.entry)
+        metrics = measured(run, limits, self.data, windows, scored.entry, scored.record)
+        judge(run, limits, scored.entry, totals_of(run, limits, scored.record), metrics)
         return scored
 
     def score(self, run: Run, windows: Windows, *, hand_out: bool = False) -> Scored:

@@ -1,9 +1,12 @@
 """The score of a model that is being trained, at one step."""
 
 from dataclasses import replace
+from functools import partial
 
 from lossbook.flows.execute import pipeline
-from lossbook.flows.options.groups import Spec, StepOptions, TraceOptions
+from lossbook.flows.options.groups import CallbackOptions, Spec, StepOptions
+from lossbook.flows.pipelines.gates import check_limits
+from lossbook.flows.pipelines.metrics import check_metrics
 from lossbook.flows.pipelines.scores import Evaluation, at_step, data_for
 from lossbook.flows.run import Run
 from lossbook.tasks.models.locate import ModelFiles
@@ -11,10 +14,10 @@ from lossbook.tasks.models.training import Training
 from lossbook.tasks.sources.locate import Source
 
 
-@pipeline("eval", TraceOptions)
+@pipeline("eval", CallbackOptions)
 def training_pipeline(
     run: Run,
-    options: TraceOptions,
+    options: CallbackOptions,
     model: Spec | ModelFiles,
     data: Spec | Source,
     folder: Spec,
@@ -27,4 +30,9 @@ def training_pipeline(
     name = f"{at['experiment'] or path.name}@step{at['step']}"
     (placed,) = at_step([replace(inputs.model(model), name=name, training=Training(folder=inputs.origin_of(path)))], at)
     evaluation = Evaluation.of(placed, data_for(inputs, placed, inputs.source(data), options), options)
-    run.job(evaluation.label, lambda: evaluation.data.windows(run) if prepare_only else evaluation.report(run, {}))
+    check_limits(options)
+
+    def prepare() -> None:
+        check_metrics(run, options, evaluation.data, evaluation.data.windows(run), has_kl=False)
+
+    run.job(evaluation.label, prepare if prepare_only else partial(evaluation.report, run, options))

@@ -22,7 +22,7 @@ from lossbook.store.verify import verify as verify_store
 from lossbook.store.weights import WEIGHT_KINDS
 
 # Small, and either read by the views or a model's work.
-ALWAYS_KEPT = ("score", "comparison", "kl_sums", "windows", "loss_sums", "calibration_rows", "overlap")
+ALWAYS_KEPT = ("score", "comparison", "kl_sums", "windows", "loss_sums", "calibration_rows", "overlap", "metric")
 PER_TOKEN = ("losses", "token_nll", "divergences", "token_kl")
 
 

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, create_model, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, create_model, model_validator
 
+from lossbook.catalog.metrics import uses_kl
 from lossbook.flows.options.declare import checked, declared, pick
 from lossbook.flows.options.groups import (
     GateOptions,
@@ -65,6 +66,8 @@ class Dataset(_table_of(ReadOptions)):  # type: ignore[misc]
 
 class Model(_table_of(StepOptions)):  # type: ignore[misc]
     path: str
+    latest: Annotated[int, Field(ge=1)] | None = None  # of a glob
+    exclude: Names = []  # noqa: RUF012 (pydantic copies it)
     base: str | None = None
     calibration: str | None = None
     tags: dict[str, str | int | float | bool] = {}  # noqa: RUF012 (pydantic copies it)
@@ -86,12 +89,14 @@ class Quantization(_table_of(QuantizerOptions, **{"with": str})):  # type: ignor
 class Evaluation(_table_of(ScoreOptions, GateOptions)):  # type: ignore[misc]
     data: Names
     models: Names | None = None  # all
+    metrics: Names | None = None  # all that need no reference
 
 
 class Comparison(_table_of(ScoreOptions, ReferenceOptions, LimitOptions)):  # type: ignore[misc]
     reference: str
     data: Names
     models: Names | None = None  # all others
+    metrics: Names | None = None  # all
 
 
 class Sweep(_table_of(GridOptions, ScoreOptions, ReferenceOptions, LimitOptions, **{"with": str})):  # type: ignore[misc]
@@ -99,6 +104,7 @@ class Sweep(_table_of(GridOptions, ScoreOptions, ReferenceOptions, LimitOptions,
     schemes: Names
     recipes: Names = ["none"]  # noqa: RUF012 (pydantic copies it)
     data: Names
+    metrics: Names | None = None  # all
 
 
 class Filter(_table_of(ScoreOptions, SelectOptions)):  # type: ignore[misc]
@@ -147,6 +153,7 @@ class Project(Table):
     models: dict[str, Annotated[Model, _short_for("path")]] = {}
     calibrations: dict[str, Calibration] = {}
     quantizations: dict[str, Quantization] = {}
+    metrics: dict[str, str] = {}
     evaluations: list[Evaluation] = []
     comparisons: list[Comparison] = []
     sweeps: list[Sweep] = []
@@ -158,6 +165,16 @@ class Project(Table):
     @property
     def scorings(self) -> list[Evaluation | Comparison]:
         return [*self.evaluations, *self.comparisons]
+
+    def options_of(self, table: Any) -> dict[str, Any]:
+        """Of an evaluation, a comparison or a sweep, with its metrics spelled out."""
+        needs_no_reference = isinstance(table, Evaluation) and table.metrics is None
+        names = self.metrics if table.metrics is None else table.metrics
+        metrics = {
+            name: self.metrics[name] for name in names if not (needs_no_reference and uses_kl(self.metrics[name]))
+        }
+        bounds = {side: table.options.get(side) for side in ("max", "min")}
+        return {**table.options, "metrics": metrics or None, **checked(bounds, GateOptions)}
 
     def tables(self) -> Iterator[tuple[str, str, dict[str, Any]]]:
         """The kind of each table that is given, where it is in the file, and its keys."""
@@ -214,12 +231,13 @@ def _check(project: Project) -> None:
             key, models = f"{kind}[{index}]", getattr(table, "models", None)
             _defined(f"{key}.data", table.data, "datasets", project.datasets)
             _defined(f"{key}.models", models or [], "models", project.models | project.quantizations)
+            _defined(f"{key}.metrics", table.metrics or [], "metrics", project.metrics)
             if [] in (table.data, models):
                 raise InputError(f"{key} has an empty list of data or models. Name some, or remove the table.")
             try:
                 checked(pick(table.options, ScoreOptions), ScoreOptions)
                 checked(pick(table.options, ReferenceOptions), ReferenceOptions)
-                check_limits(table.options)
+                check_limits(project.options_of(table))
             except InputError as error:
                 raise InputError(f"in {key}, {str(error).replace('--', '')}") from None
     for index, comparison in enumerate(project.comparisons):

@@ -1,14 +1,20 @@
 """A project's models as they are now: globs are expanded, and under a schedule unfinished checkpoints wait."""
 
+import contextlib
 import glob
+import math
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from lossbook.catalog.experiments import checkpoint_of
 from lossbook.flows.inputs import Inputs
-from lossbook.store.errors import LossbookError
+from lossbook.flows.project.file import Model
+from lossbook.store.errors import InputError, LossbookError
 from lossbook.store.hashing import ChangingFileError
 from lossbook.tasks.models.locate import IncompleteCheckpointError, ModelFiles
+from lossbook.tasks.models.places import open_place
+from lossbook.tasks.models.training import Training, training_of
 
 # A trainer writes the tokenizer after the weights. After this long without a write, what is missing will not come.
 WRITING_SECONDS = 3600
@@ -21,15 +27,23 @@ class Found:
     ready: list[ModelFiles] = field(default_factory=list)
     failed: dict[tuple[str, str], LossbookError] = field(default_factory=dict)  # by name and origin
     waiting: list[str] = field(default_factory=list)
+    excluded: list[str] = field(default_factory=list)  # by origin
 
     @property
     def is_empty(self) -> bool:
         return not (self.ready or self.failed or self.waiting)
 
 
-def find_models(inputs: Inputs, key: str, spec: str, *, needs_tokenizer: bool, may_wait: bool) -> Found:
-    found, is_glob = Found(), not inputs.path(spec).exists() and any(character in spec for character in "*?[")
-    for one in map(str, _matches(inputs, spec)) if is_glob else [spec]:
+def find_models(inputs: Inputs, key: str, table: Model, *, needs_tokenizer: bool, may_wait: bool) -> Found:
+    spec, found, specs = table.path, Found(), [table.path]
+    if is_glob := not inputs.path(spec).exists() and any(character in spec for character in "*?["):
+        unwanted = {path for pattern in table.exclude for path in (inputs.path(pattern), *_matches(inputs, pattern))}
+        found.excluded.extend(map(inputs.origin_of, unwanted))
+        paths = [path for path in _matches(inputs, spec) if path not in unwanted]
+        specs = list(map(str, _latest(inputs, paths, table.latest) if table.latest else paths))
+    elif table.latest or table.exclude:
+        raise InputError(f"models.{key}: latest and exclude are for a glob, and {spec} is one model. Drop them.")
+    for one in specs:
         path = inputs.path(one)
         name = inputs.name_of(path) if is_glob else key
         model: ModelFiles | LossbookError
@@ -53,6 +67,20 @@ def _matches(inputs: Inputs, spec: str) -> list[Path]:
     pattern = str(Path(spec).expanduser())
     matches = map(inputs.path, glob.glob(pattern, root_dir=inputs.base, recursive=True))  # noqa: PTH207
     return sorted(path for path in matches if path.is_dir() or path.suffix.lower() == ".gguf" or not path.exists())
+
+
+def _latest(inputs: Inputs, paths: list[Path], count: int) -> list[Path]:
+    """By step. Those without one, such as `final`, come after the others, by when they were written."""
+
+    def order(path: Path) -> tuple[float, float]:
+        training = Training()
+        with contextlib.suppress(LossbookError), open_place(str(path), inputs.base) as place:
+            training = training_of(place)
+        known = {"step": training.step} if training.step is not None else {}
+        step = checkpoint_of(path.name, str(path), known).step
+        return math.inf if step is None else step, path.lstat().st_mtime
+
+    return sorted(sorted(paths, key=order)[-count:])
 
 
 def _is_fresh(path: Path) -> bool:

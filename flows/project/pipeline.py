@@ -5,9 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from lossbook.flows.execute import execute
+from lossbook.flows.options.declare import listed
 from lossbook.flows.options.groups import Spec
-from lossbook.flows.outcome import Outcome
+from lossbook.flows.outcome import Outcome, log
+from lossbook.flows.process_globals import restore_globals
 from lossbook.flows.project import tables
+from lossbook.flows.project.alerts import Alerts, chosen_urls
 from lossbook.flows.project.file import FILE_NAME
 from lossbook.flows.project.opening import open_project, project_path
 from lossbook.flows.project.paths import add_paths, report_of
@@ -15,14 +18,34 @@ from lossbook.flows.project.scope import Scope
 from lossbook.flows.project.scorings import score_models
 from lossbook.flows.run import Run
 from lossbook.flows.run_file import Deliver
+from lossbook.flows.verdicts import Problem
+from lossbook.store.credentials import redacted
+from lossbook.store.errors import LossbookError
+from lossbook.store.keys import digest_of
 
 
+@restore_globals()
 def run_project(path: Spec = FILE_NAME, *, may_wait: bool = False, **given: Any) -> Outcome:
     """With `may_wait`, there will be another run, and a model that is not there yet is left to it."""
-    file = project_path(path)
+    file, urls = project_path(path), chosen_urls(listed(given.pop("notify", None)))
+    alerts = Alerts(file, [] if given.get("dry_run") else urls, given.get("store"))
+    with alerts.running():
+        try:
+            outcome = _run(file, may_wait, given)
+        except Exception as error:
+            text = f"The run could not go on. {error if isinstance(error, LossbookError) else redacted(repr(error))}"
+            for note in alerts.tell([Problem(key=digest_of(text), text=text)], is_whole=False):
+                log.warning(note)
+            raise
+        outcome.notes.extend(alerts.tell(outcome.problems, is_whole=True))
+    return outcome
+
+
+def _run(file: Path, may_wait: bool, given: dict[str, Any]) -> Outcome:
     project, options = open_project(file, given)
 
     def pipeline(run: Run) -> Deliver:
+        run.project = file.name
         add_paths(run.inputs.paths, project, file)
         _bring_up_to_date(Scope(run, project, options, may_wait))
         return partial(_write_report, report_of(project, file))

@@ -19,3 +19,9 @@ def with_project(url: Spec | None, options: dict[str, Any]) -> tuple[Any, dict[s
     require_trust(file, list(run_requests(table, given, file.parent)))
     chosen = from_folder(table, file.parent) | given
     return chosen.get("remote", url), options | {"store": chosen.get("store")}
+
+
+def with_projects_store(options: dict[str, Any]) -> dict[str, Any]:
+    """For a command that needs a remote only to upload to it."""
+    url, options = with_project(options.get("remote") if options.get("upload") else "none", options)
+    return options | {"remote": url}

@@ -21,9 +21,12 @@ from prefect.schedules import Cron, Interval
 from prefect.types.entrypoint import EntrypointType
 
 from lossbook.flows.backends import server
-from lossbook.flows.backends.dead_runs import mark_crashed, unfinished_runs
+from lossbook.flows.backends.dead_runs import crashes_since, mark_crashed, unfinished_runs
+from lossbook.flows.options.declare import listed
 from lossbook.flows.options.groups import Spec
 from lossbook.flows.outputs import Paths
+from lossbook.flows.project.alerts import KILLED, Alerts, chosen_urls
+from lossbook.flows.project.alerts import VARIABLE as NOTIFY
 from lossbook.flows.project.file import Schedule
 from lossbook.flows.project.opening import open_project, project_path
 from lossbook.flows.project.paths import add_paths
@@ -41,6 +44,8 @@ START_TIME = timedelta(minutes=5)  # at most, for a run's process
 def serve_project(flow: Flow[..., Any], path: Path, options: dict[str, Any], announce: Callable[[str], None]) -> None:
     """Until Ctrl-C or SIGTERM, which pause the schedules."""
     file = project_path(path)
+    urls = chosen_urls(listed(options.pop("notify", None)))
+    os.environ[NOTIFY] = " ".join(urls)  # not as a parameter of the deployments, which Prefect would store
     project, in_force = open_project(file, options)
     if not (schedules := project.schedules):
         raise InputError(f'{file.name} has no schedules. Add one, such as [schedules.nightly] with cron = "0 3 * * *".')
@@ -59,7 +64,8 @@ def serve_project(flow: Flow[..., Any], path: Path, options: dict[str, Any], ann
             announce(f"Prefect's UI is at {local.url}; `lossbook server ui` gives its password. Ctrl-C stops serving.")
         # Each run is a `python -m`, which would let the project's own files shadow our imports.
         os.environ["PYTHONSAFEPATH"] = "1"
-        watch = _Watch(store.create(), [f"{flow.name}/{deployment.name}" for deployment in deployments], local)
+        names = [f"{flow.name}/{deployment.name}" for deployment in deployments]
+        watch = _Watch(store.create(), names, local, Alerts(file, urls, store.root))
         watch.look(first=True)
         threading.Thread(target=contextvars.copy_context().run, args=(watch.keep,), daemon=True).start()
         _serve_through_outages(deployments, announce)
@@ -123,10 +129,14 @@ def _lock_of(deployment: str) -> str:
 
 
 class _Watch:
-    """Revives the local server, and ends the runs that were killed: each would hold its schedule's one slot."""
+    """Revives the local server, and ends the runs that were killed: each would hold its schedule's one slot.
 
-    def __init__(self, store: Store, deployments: list[str], local: server.Server | None) -> None:
-        self._store, self._deployments, self._local = store, deployments, local
+    It also tells of a run that crashed, which could not do so itself.
+    """
+
+    def __init__(self, store: Store, deployments: list[str], local: server.Server | None, alerts: Alerts) -> None:
+        self._store, self._deployments, self._local, self._alerts = store, deployments, local, alerts
+        self._since = datetime.now(UTC)  # the last crash that was seen
         self._suspects: set[UUID] = set()
 
     def keep(self) -> None:
@@ -153,6 +163,9 @@ class _Watch:
                     if first or (run.state.id in self._suspects and not starting):
                         mark_crashed(client, run)
                     suspects.add(run.state.id)
+                if crashes := crashes_since(client, deployment.id, self._since):
+                    self._since = max(crashes)
+                    self._alerts.tell([KILLED], is_whole=False)
         self._suspects = suspects
 
 

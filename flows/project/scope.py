@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from lossbook.flows.inputs import Inputs
@@ -16,6 +17,7 @@ from lossbook.flows.pipelines.windows import EvalData
 from lossbook.flows.project.file import Project
 from lossbook.flows.project.models import Found, find_models
 from lossbook.flows.run import Run
+from lossbook.flows.unusable import files_digest
 from lossbook.store.errors import InputError
 from lossbook.tasks.models.locate import ModelFiles
 from lossbook.tasks.sources.locate import Source
@@ -46,13 +48,15 @@ class Scope:
         tokenizes += [one for one in project.filters if key in (one.model, one.reference)]
         tokenizes += [one for one in project.sweeps if key == one.base]
         needs_tokenizer = any(not one.tokenizer for one in tokenizes)
-        found = find_models(self.inputs, key, model.path, needs_tokenizer=needs_tokenizer, may_wait=self.may_wait)
+        found = find_models(self.inputs, key, model, needs_tokenizer=needs_tokenizer, may_wait=self.may_wait)
         if found.is_empty:
             self.inputs.notes.append(f"models.{key}: nothing matches {model.path} yet.")
         for (name, origin), error in found.failed.items():
+            blamed = None
             if isinstance(error, InputError):
-                self.run.unusable.name(name, origin, str(error))
-            self.run.fail(error)
+                files = files_digest(Path(origin)) if origin.startswith("/") else ""
+                blamed = self.run.unusable.name(name, origin, str(error), **({"files": files} if files else {}))
+            self.run.fail(error, name, blamed)
         try:
             self.models[key] = replace(found, ready=at_step(found.ready, pick(model.options, StepOptions)))
         except InputError as error:
@@ -110,5 +114,5 @@ class Scope:
         try:
             yield
         except InputError as error:
-            self.run.unusable.name(model.name, model.origin, str(error))
+            self.run.unusable.name(model.name, model.origin, str(error), digest=model.digest)
             raise

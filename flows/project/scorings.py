@@ -40,12 +40,13 @@ def score_models(scope: Scope) -> None:
     for table, keyword in zip(project.comparisons, keywords, strict=True):
         for data in table.data if keyword else ():
             models, data_of = scope.given(scope.references(table)), partial(scope.eval_data, table, data=data)
-            compare_checkpoints(run, str(keyword), models, data_of, _options(scope, table))
+            excluded = {origin for key in scope.references(table) for origin in scope.models[key].excluded}
+            compare_checkpoints(run, str(keyword), models, data_of, _options(scope, table), excluded)
     scope.each(_require_models, project.scorings)
 
 
 def _options(scope: Scope, table: Any) -> CompareOptions:
-    return pick({**scope.options, **table.options}, CompareOptions)
+    return pick({**scope.options, **scope.project.options_of(table)}, CompareOptions)
 
 
 def _baseline(scope: Scope, asked: tuple[Any, str]) -> tuple[Any, Baseline] | None:
@@ -58,7 +59,7 @@ def _baseline(scope: Scope, asked: tuple[Any, str]) -> tuple[Any, Baseline] | No
     if not references:  # it has failed or waits, and has said so
         return None
     reference = as_reference(references[0], scope.eval_data(table, references[0], data), _options(scope, table))
-    return table, Baseline(reference, table.options)
+    return table, Baseline(reference, _options(scope, table))
 
 
 def _compare(scope: Scope, table: Any, baseline: Baseline, model: Model) -> None:
@@ -71,14 +72,14 @@ def _evaluate(scope: Scope, table: Any, model: Model, data: str) -> None:
     with scope.blaming(files := model()):
         if not (table.tokenizer or files.tokenizer):
             raise InputError(f"{files.name} has no tokenizer files. Add them, or give the evaluation a tokenizer.")
-    Evaluation.of(files, scope.eval_data(table, files, data), scope.options).report(scope.run, table.options)
+    Evaluation.of(files, scope.eval_data(table, files, data), scope.options).report(scope.run, _options(scope, table))
 
 
 def _require_models(scope: Scope, table: Any) -> None:
     """A limit that no model was held to has not been met."""
     reference = getattr(table, "reference", None)
     reference = reference if reference in scope.models else None
-    limits = " and ".join(name for name in table.options if name.startswith("max_"))
+    limits = " and ".join(name for name in table.options if name.startswith("max_") or name in ("max", "min"))
     keys = [key for key in table.models or scope.models if key != reference]
     if limits and not keys:
         raise InputError(f"There is no model but the reference {reference} to hold to {limits}. Name one.")

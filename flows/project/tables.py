@@ -75,7 +75,7 @@ def grid(scope: Scope, table: Any) -> Grid | None:
     try:
         if not (base := _base(scope, table)):
             return None
-        given = {**scope.options, **table.options}
+        given = {**scope.options, **scope.project.options_of(table)}
         if dataset := scope.project.datasets.get(table.calibration_data or ""):
             given |= {"calibration_data": dataset.source, "calibration_field": table.calibration_field or dataset.field}
             if other := dataset.options.keys() - {"source", "field"}:

@@ -14,7 +14,7 @@ from transformers.trainer_callback import CallbackHandler
 
 from lossbook.api.calls import InMemory
 from lossbook.flows.options.declare import check_least, checked
-from lossbook.flows.options.groups import Data, StepOptions, TraceOptions
+from lossbook.flows.options.groups import CallbackOptions, Data, StepOptions
 from lossbook.flows.outcome import log
 from lossbook.flows.pipelines.training import training_pipeline
 from lossbook.store.errors import InputError
@@ -39,11 +39,14 @@ class LossbookCallback(TrainerCallback):
         *,
         experiment: str | None = None,
         every: int | None = None,
-        **options: Unpack[TraceOptions],
+        **options: Unpack[CallbackOptions],
     ) -> None:
         check_least("every", every, 1)
-        if refused := {"dry_run", "dask", "workers"} & checked(options, TraceOptions).keys():
+        if refused := {"dry_run", "dask", "workers"} & checked(options, CallbackOptions).keys():
             raise InputError(f"{min(refused)} has no meaning for a model in training. Drop it.")
+        self._metrics = list(checked(options, CallbackOptions).get("metrics") or ())
+        if taken := {"loss", *LOGGED}.intersection(self._metrics):
+            raise InputError(f"The callback logs {min(taken)} by itself. Give that metric another name.")
         self._data = {f"{key}_": one for key, one in data.items()} if isinstance(data, Mapping) else {"": data}
         self._options, self._experiment, self._every = options, experiment, every
         self._is_training = False
@@ -120,7 +123,7 @@ class LossbookCallback(TrainerCallback):
                     raise
                 # The run is worth more than one point. NaN is never the best model, and a missing figure would end it.
                 log.error(visible(f"Step {step} was not scored, and training goes on. {error}"))
-                found = {"loss": math.nan, "perplexity": math.nan}
+                found = dict.fromkeys(("loss", "perplexity", *self._metrics), math.nan)
             figures |= {f"eval_lossbook_{key}{name}": value for name, value in found.items()}
         return figures
 
@@ -140,7 +143,11 @@ class LossbookCallback(TrainerCallback):
         if prepare_only:
             return {}
         row = outcome.of_kind("score")[0].row
-        return {"loss": row["nll_sum"] / row["tokens"]} | {name: row[name] for name in LOGGED if row[name] is not None}
+        figures = {name: row[name] for name in LOGGED if row[name] is not None}
+        metrics = {
+            name: math.nan if one["value"] is None else one["value"] for name, one in row.get("metrics", {}).items()
+        }
+        return {"loss": row["nll_sum"] / row["tokens"]} | figures | metrics
 
 
 def _refuse_split(args: Any, model: torch.nn.Module) -> None:

@@ -11,7 +11,7 @@ from lossbook.flows.process_globals import restore_globals
 from lossbook.flows.quantities import spelled
 from lossbook.store.errors import InputError
 from lossbook.store.folder import Store
-from lossbook.store.formatting import change, number, percent, size
+from lossbook.store.formatting import change, interval, number, percent, size
 
 Row = dict[str, Any]
 # Under each heading: the column, how the names of its bounds start, and how they are written.
@@ -65,26 +65,48 @@ def _whole(connection: Connection, given: Row) -> Row:
     if reference := given.get("reference_score_id"):
         row |= found(PAIR, row["score_id"], reference, given.get("model"))
         row["theirs"] = found(SIDE, reference, row["reference"]) | {"model": f"{row['reference']} (reference)"}
-    return row | {name: given[name] for name in ("by", "breakdown") if given.get(name)}
+    return row | {name: given[name] for name in ("by", "breakdown", "metrics") if given.get(name)}
 
 
 def breakdown_table(rows: list[Row]) -> tuple[list[str], Iterator[list[str]]]:
     """The headings and cells for results with one `by`. All but the first two columns are figures."""
-    names = FIGURES["reference" in rows[0]]
+    names, metrics = FIGURES["reference" in rows[0]], _metric_names(rows)
 
     def cells(model: str, group: Row) -> list[str]:
         value = "(missing)" if group["value"] is None else group["value"] or '""'
-        return [model, value, f"{group['documents'] or 0:,}", f"{group['tokens'] or 0:,}", *_figures(group, names)]
+        counts = [f"{group[name] or 0:,}" for name in ("documents", "tokens")]
+        return [model, value, *counts, *_figures(group, names), *_metrics(group, metrics)]
 
     body = (cells(row["model"], group) for row in rows for group in row["breakdown"])
-    return ["Model", rows[0]["by"], "Documents", "Tokens", *names], body
+    return ["Model", rows[0]["by"], "Documents", "Tokens", *names, *metrics], body
+
+
+def metric_table(rows: list[Row]) -> tuple[list[str], Iterator[list[str]]]:
+    """Likewise, with a line for each result and metric."""
+    body = (
+        [row["model"], name, *_metrics(row, [name]), f"{metric['tokens']:,}"]
+        for row in rows
+        for name, metric in row.get("metrics", {}).items()
+    )
+    return ["model", "metric", "value", "tokens"], body
+
+
+def _metric_names(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row.get("metrics", ())))
+
+
+def _metrics(row: Row, names: list[str]) -> Iterator[str]:
+    for name in names:
+        metric = row.get("metrics", {}).get(name) or {}
+        bounds = "" if metric.get("low") is None else f" ({interval(metric['low'], metric['high'])})"
+        yield number(metric.get("value"), 4) + bounds
 
 
 def _blocks(rows: list[Row]) -> Iterator[str]:
     first = rows[0]
     every, names = [first["theirs"], *rows] if "theirs" in first else rows, FIGURES["reference" in first]
-    columns = ["Model", "Size", "Bits per weight", *names]
-    body = ([row["model"], *_size(row), *_figures(row, names)] for row in every)
+    columns = ["Model", "Size", "Bits per weight", *names, *(metrics := _metric_names(rows))]
+    body = ([row["model"], *_size(row), *_figures(row, names), *_metrics(row, metrics)] for row in every)
     yield "\n".join(table_lines(columns, body, range(1, len(columns))))
     if "by" in first:
         columns, groups = breakdown_table(rows)
@@ -93,6 +115,9 @@ def _blocks(rows: list[Row]) -> Iterator[str]:
         f"Data: {first['dataset']} (digest {first['dataset_digest'][:12]}), {_each(rows, _tokens)}",
         f"Protocol: {_protocol(first)}",
         f"Engine: {_each(every, _engine)}",
+        *dict.fromkeys(
+            f"{name}: the mean of {one['expression']}" for row in rows for name, one in row.get("metrics", {}).items()
+        ),
         "In parentheses: 95% intervals over windows or documents",
         *(f"Warning: {text}" for text in dict.fromkeys(text for row in every for text in row["warnings"])),
     ]

@@ -51,9 +51,10 @@ class Score(Displayed):
     experiment: str | None = None
     step: int | None = None
     engine: str = "transformers"
-    within_limits: bool = True  # that of `max_perplexity`
+    within_limits: bool = True  # or beyond them, and accepted
     by: str | None = None
     breakdown: list[dict[str, Any]] = field(default_factory=list, hash=False)  # the figures for each value of `by`
+    metrics: dict[str, dict[str, Any]] = field(default_factory=dict, hash=False)  # each with value, low, high, tokens
 
     _hidden = "model_digest dataset_digest nll_sum token_stderr origin"
 
@@ -83,7 +84,7 @@ class Comparison(Displayed):
     delta_p_mean: float
     delta_p_rms: float
     verdict: str
-    within_limits: bool  # those of `max_kl`, `max_increase` and `max_perplexity`
+    within_limits: bool  # or beyond them, and accepted
     cached: bool
     warnings: list[str] = field(default_factory=list, hash=False)
     columns: dict[str, Any] | None = field(default=None, hash=False)
@@ -99,6 +100,7 @@ class Comparison(Displayed):
     overlap: float | None = None
     by: str | None = None
     breakdown: list[dict[str, Any]] = field(default_factory=list, hash=False)  # the figures for each value of `by`
+    metrics: dict[str, dict[str, Any]] = field(default_factory=dict, hash=False)  # each with value, low, high, tokens
 
     _hidden = "reference_score_id kl_median kl_p90 same_top_low same_top_high delta_p_mean origin"
 

@@ -1,4 +1,4 @@
-"""`--format markdown` and `--by`, for the commands that score."""
+"""`--format markdown`, `--metric` and `--by`, for the commands that score."""
 
 import itertools
 import re
@@ -22,7 +22,7 @@ Show = Callable[["Outcome"], None]
 # What says where results go, or how hard one machine works, and cannot move a figure.
 LOCAL = (
     "store out unit remote upload upload_weights force quiet dask workers batch_tokens max_memory "
-    "max_kl max_increase max_perplexity"
+    "max_kl max_increase max_perplexity max min"
 )
 
 
@@ -79,6 +79,13 @@ def _defaults(rows: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def print_breakdowns(rows: list[dict[str, Any]]) -> None:
+    """With the metrics, which come first."""
+    if any(row.get("metrics") for row in rows):
+        from lossbook.api.model_cards import metric_table
+
+        columns, metrics = metric_table(rows)
+        print()
+        print_table(columns, metrics, title="Metrics, with 95% intervals", right=columns[2:])
     for column in dict.fromkeys(row["by"] for row in rows if "by" in row):
         from lossbook.api.model_cards import breakdown_table
 

@@ -19,7 +19,7 @@ from lossbook.store.errors import InputError, LossbookError, refuse_secrets
 
 # Each is the function `command` in the module of its name.
 COMMANDS = """demo eval compare calib tokenize decode trace filter check sql lineage quantize sweep register report
-    init trust run serve verify gc merge push pull forget""".split()  # noqa: SIM905
+    init trust run serve accept verify gc merge push pull forget""".split()  # noqa: SIM905
 
 
 def make_app(chosen: str | None = None) -> typer.Typer:

@@ -14,7 +14,7 @@ from lossbook.flows.options.groups import StoreOptions
 from lossbook.store.errors import InputError, refuse_secrets
 
 F = TypeVar("F", bound=Callable[..., None])
-MAY_HOLD_SECRETS = ("remote", "url", "query")  # none is stored or shown as it was given
+MAY_HOLD_SECRETS = ("remote", "url", "query", "notify")  # none is stored or shown as it was given
 ONE_ONLY = {"data": "Give a folder or a glob, or for calib a recipe with a part for each."}
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from lossbook.cli.output import as_json, complain, print_table
+from lossbook.flows.verdicts import accept_command
 from lossbook.store.errors import InputError
 from lossbook.store.formatting import counted
 
@@ -43,12 +44,12 @@ def run_command(
         complain(note, label="note")
     if outcome.entries and outcome.computed + outcome.cached and not json:
         complain(f"{outcome.computed:,} steps computed, {outcome.cached:,} cached.", label=None)
-    for breach in outcome.limits_exceeded:
-        complain(breach, label="limit exceeded")
-    for failure in outcome.failures:
-        if os.environ.get("LOSSBOOK_DEBUG"):
-            traceback.print_exception(failure)
-        complain(str(failure))
+    for problem in outcome.problems:
+        if problem.error and os.environ.get("LOSSBOOK_DEBUG"):
+            traceback.print_exception(problem.error)
+        complain(problem.text, label="error" if problem.error else "limit exceeded")
+    if outcome.command == "run" and (model := next((one.model for one in outcome.problems if one.model), None)):
+        complain(f"If that is expected: {accept_command(model)}", label=None)
     if outcome.failures:
         # A project's file was good, or it would not have run; what failed in it is work that failed.
         bad_input = outcome.command != "run" and all(isinstance(one, InputError) for one in outcome.failures)

@@ -7,8 +7,8 @@ import typer
 
 from lossbook.cli.options import Json, Model, with_options
 from lossbook.cli.outcomes import run_command
+from lossbook.flows.options.declare import pairs
 from lossbook.flows.options.groups import RegisterOptions
-from lossbook.flows.options.quantizers import pairs
 from lossbook.store.formatting import size, visible
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import lossbook
-from lossbook.flows.pipelines.gates import breaches
+from lossbook.flows.pipelines.gates import Totals, _outcomes
 from lossbook.flows.project.pipeline import run_project
 from lossbook.tasks.engines.scorer import UnusableModelError, model_error
 from lossbook.tasks.models import loaded
@@ -69,8 +69,8 @@ def test_a_gate_that_could_not_score_its_model_fails(project, cli, old, new, mes
 
 @pytest.mark.parametrize("figure", [math.nan, math.inf, None])
 def test_a_figure_that_is_no_number_meets_no_limit(figure):
-    row = {"model": "a", "reference": "b", "dataset": "c", "kl_mean": figure, "ratio": figure}
-    assert len(breaches({"max_kl": 1, "max_increase": 1}, row)) == 2
+    totals = Totals({"kl": figure, "increase": figure}, {})
+    assert [one["passed"] for one, _ in _outcomes({"max_kl": 1, "max_increase": 1}, totals, {})] == [False, False]
 
 
 def test_a_model_that_always_fails_is_named_and_not_loaded_again_until_something_changes(project, cli, loads):

@@ -64,7 +64,7 @@ def test_a_failing_model_stops_no_other_and_an_unfinished_one_waits_only_under_a
     for file in project.glob("checkpoints/no-tokenizer-yet/[tc][oh]*"):
         file.unlink()
     scheduled = run_project(may_wait=True)
-    assert ["checkpoints/broken" in problem for problem in scheduled.problems] == [True]
+    assert ["checkpoints/broken" in problem.text for problem in scheduled.problems] == [True]
     assert sum("waits for the next run" in note for note in scheduled.notes) == 2
     assert cli.sql("SELECT model FROM failures") == [{"model": "checkpoints/broken"}]
     ran = cli("run", status=1)
