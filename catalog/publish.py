@@ -29,6 +29,12 @@ OFFLINE: dict[str, str | bool | int | float | list[str]] = {
 STORAGE = {"storage_compatibility_version": "v1.0.0", "default_block_size": "16384"}
 
 
+def hide_progress(connection: duckdb.DuckDBPyConnection) -> None:
+    """In a notebook without ipywidgets the bar is off already, and DuckDB refuses to set it."""
+    if connection.execute("SELECT current_setting('enable_progress_bar')").fetchone() == (True,):
+        connection.execute("SET enable_progress_bar = false")
+
+
 def is_ours(store: Store) -> bool:
     """Whether the catalog is the file that this release last published here, untouched since."""
     try:
@@ -82,7 +88,8 @@ def _build(store: Store, file: Path, pending: list[str] | None, *, in_store: boo
         shutil.copyfile(store.root / CATALOG, file)
     try:
         with duckdb.connect(file, config=OFFLINE | STORAGE) as connection:
-            connection.execute("SET enable_progress_bar = false; BEGIN")
+            hide_progress(connection)
+            connection.execute("BEGIN")
             if pending is None:
                 connection.execute(script("tables.sql"))
                 create_views(connection, store, in_store=in_store)

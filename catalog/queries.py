@@ -13,7 +13,7 @@ import duckdb
 
 from lossbook.catalog import objects
 from lossbook.catalog.gaps import gaps
-from lossbook.catalog.publish import OFFLINE, build_privately, is_ours, publish
+from lossbook.catalog.publish import OFFLINE, build_privately, hide_progress, is_ours, publish
 from lossbook.catalog.schema import CATALOG, quoted
 from lossbook.store.errors import InputError, LossbookError
 from lossbook.store.folder import READ_ONLY, Store
@@ -118,17 +118,18 @@ def scratch() -> Connection:
     """An empty database in memory, which loads no extension, and spills to the temporary folder."""
     spill = Path(tempfile.gettempdir()) / f"lossbook-{new_run_id()}"
     connection = duckdb.connect(config=OFFLINE | {"temp_directory": str(spill)})
-    connection.execute("SET enable_progress_bar = false")
+    hide_progress(connection)
     return connection
 
 
 def lock_down(connection: Connection, *folders: str, files: Sequence[str] = ()) -> None:
     """From here on it reads no file but these, and those in the folders. Users' SQL must also go through `query(?)`."""
     paths = [spelling for file in files for spelling in (file, glob.escape(file))]
+    hide_progress(connection)
     connection.execute(
         f"SET allowed_directories = [{', '.join(map(quoted, folders))}];"
         f"SET allowed_paths = [{', '.join(map(quoted, paths))}];"
-        "SET enable_progress_bar = false; SET enable_external_access = false; SET lock_configuration = true"
+        "SET enable_external_access = false; SET lock_configuration = true"
     )
 
 

@@ -48,7 +48,6 @@ _FILTERS = (
 def write_report(store: Store, out: Path) -> None:
     """Write the page for the store as it is now. The same store always gives the same bytes."""
     with gc_paused(store.root), connect_checked(store) as connection:
-        connection.execute("SET enable_progress_bar = false")
         page = _render(_sections(connection))
     with replacing(out) as temporary:
         temporary.write_bytes(page.encode())
