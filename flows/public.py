@@ -4,11 +4,13 @@
 `--json` prints, and fails if a job failed or a limit was exceeded.
 """
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any, ParamSpec
 
 from prefect import Flow, get_run_logger
+from prefect.exceptions import FailedRun
 from prefect.states import Failed
 
 from lossbook.flows.backends.flow import abridged, post_tables, summary_of
@@ -117,7 +119,13 @@ def project_flow(path: str = FILE_NAME, options: Given = None) -> dict[str, Any]
         if not scheduled:
             raise
         # For an exception, Prefect would log a traceback and keep a file that nothing prunes, in every run.
+        logging.getLogger("prefect.flow_runs").addFilter(_is_unexpected)
         return Failed(message=str(error))  # type: ignore[return-value]
+
+
+def _is_unexpected(record: logging.LogRecord) -> bool:
+    """The process of a scheduled run raises its own failed state again, and would log that with a traceback."""
+    return not (record.exc_info and isinstance(record.exc_info[1], FailedRun))
 
 
 def _run(execute: Callable[[], Outcome], kind: str | None = None) -> dict[str, Any]:

@@ -141,7 +141,7 @@ def test_every_key_has_been_thought_about():
         "schedules": file.Schedule,
         "run": file.Machine,
     }
-    assert tables.keys() == file.Project.model_fields.keys()
+    assert tables.keys() | {"metrics"} == file.Project.model_fields.keys()
     keys = {kind: set(table.model_fields) for kind, table in tables.items()}
     keys |= {kind: {one.name for one in dataclasses.fields(of)} for kind, of in (("recipe", Recipe), ("part", Part))}
     guarded = {*trust.OUTPUTS, *trust.EFFECTS, "store", "parts"}

@@ -77,7 +77,7 @@ def test_missing_values_are_a_group_and_one_without_tokens_cannot_pass(project, 
     )
     groups = json.loads(ran.out)["results"][0]["breakdown"]
     assert [(group["value"], group["tokens"] > 0) for group in groups] == [("7", True), ("x", False), (None, True)]
-    assert ran.err.count("limit exceeded") == 1 and "is 'x': max-perplexity cannot be judged" in ran.err
+    assert ran.err.count("limit exceeded") == 1 and "is 'x': its perplexity has no tokens" in ran.err
 
 
 def test_a_question_that_the_store_cannot_answer_gets_the_remedy(project, cli, caplog):

@@ -196,7 +196,7 @@ def test_a_schedule_survives_a_power_cut_and_its_next_run_scores_only_the_new_ch
             serving.wait(120)
     spans = cli.sql("SELECT started_at, finished_at FROM runs ORDER BY started_at")
     assert all(one["finished_at"] < later["started_at"] for one, later in zip(spans, spans[1:], strict=False))  # noqa: RUF007
-    (deployment,) = ask_prefect("deployments/filter")
+    (deployment,) = (one for one in ask_prefect("deployments/filter") if str(project) in one["description"])
     assert deployment["paused"] and deployment["schedules"][0]["schedule"]["timezone"] == "Asia/Tokyo"
 
 
