@@ -1,13 +1,11 @@
 """Giving a store the run files of a year, from those of one real run."""
 
-import json
 import random
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from unittest import mock
 
-from lossbook.store import journal
 from lossbook.store.folder import Store
 from lossbook.store.keys import digest_of
 from lossbook.store.records import all_records, write_record
@@ -16,16 +14,11 @@ from lossbook.store.runs import Entry, RunFile, all_runs, write_run
 HOURS = 8760
 
 
-def age(store: Store, *, format_1: bool = False, hours_between_changes: int = 24) -> None:
+def age(store: Store, *, hours_between_changes: int = 24) -> None:
     """Put hourly runs before the store's last one. Now and then a model has new weights, and a score for them."""
     with mock.patch("os.fsync"):
         for run in _runs(store, hours_between_changes):
-            if format_1:
-                journal.append(store, f"runs/{run.started_at[:7]}", _as_format_1(run))
-            else:
-                write_run(store, run)
-    if format_1:
-        store.write("store.json", json.dumps({"format": 1}).encode())
+            write_run(store, run)
 
 
 def _runs(store: Store, hours_between_changes: int) -> Iterator[RunFile]:
@@ -47,10 +40,3 @@ def _retrained(entry: Entry, model: str, digest: str, record_id: str) -> Entry:
     if entry.kind == "score" and entry.body["model"] == model:
         return replace(entry, record_id=record_id, body=entry.body | {"model_digest": digest, "score_id": digest[:12]})
     return entry
-
-
-def _as_format_1(run: RunFile) -> dict[str, object]:
-    def fields(entry: Entry) -> dict[str, object]:
-        return vars(entry) | {"body": {key: value for key, value in entry.body.items() if key != "origins"}}
-
-    return asdict(replace(run, entries=[])) | {"entries": list(map(fields, run.entries))}

@@ -19,13 +19,13 @@ DOCUMENTS, TRIALS, TRIALS_IN_A_STORE = 1_000_000, 500, 25
 KL = {"a": 0.06, "b": 0.05}  # and each model's loss is that much above the reference's
 
 
-def filled(corpus: Corpus, rng: np.random.Generator, *, old: bool = False, per_token: bool = False) -> list[str]:
+def filled(corpus: Corpus, rng: np.random.Generator, *, per_token: bool = False) -> list[str]:
     """The ids of two models, each compared with one reference."""
     nll = skewed(rng, corpus.tokens, 3)
     corpus.score("base", nll, per_token)
     ids = [corpus.score(model, nll + skewed(rng, corpus.tokens, mean), per_token) for model, mean in KL.items()]
     for model, mean in KL.items():
-        corpus.compare("base", model, skewed(rng, corpus.tokens, mean), old)
+        corpus.compare("base", model, skewed(rng, corpus.tokens, mean))
     corpus.save()
     return ids
 
@@ -33,22 +33,18 @@ def filled(corpus: Corpus, rng: np.random.Generator, *, old: bool = False, per_t
 def large() -> None:
     rng = np.random.default_rng(0)
     metas = [{"domain": f"domain {n % 20}", "id": n, "url": f"https://example.org/{n}"} for n in range(DOCUMENTS)]
-    for store, old in (("new", False), ("old", True)):
-        a, b = filled(
-            Corpus(Path(store).absolute(), rng.integers(1, 20, DOCUMENTS), metas), rng, old=old, per_token=True
-        )
-        print(f"{store} records of three scores and two comparisons, each of {DOCUMENTS:,} documents of 10 tokens:")
-        print(f"  building the catalog: {lossbook('sql', 'FROM runs', '--store', store).seconds:.1f} s")
-        breakdowns = [f"FROM {macro}('domain')" for macro in ("perplexity_by", "comparisons_by")]
-        breakdowns.append(f"{breakdowns[-1]} WHERE score_id = '{a}'")
-        for query in ("FROM comparisons", *breakdowns, f"FROM paired('{a}', '{b}')"):
-            runs = [lossbook("sql", query, "--store", store) for _ in range(3)]
-            seconds, cpu = (
-                statistics.median(getattr(run, name) for run in runs) for name in ("seconds", "cpu_seconds")
-            )
-            print(f"  {query}: {seconds:.1f} s ({cpu:.1f} of CPU), {megabytes(max(run.peak_bytes for run in runs))}")
-        lossbook("report", "--out", "report.html", "--store", store)
-        print(f"  the report: {Path('report.html').stat().st_size / 1e6:.2f} MB")
+    store = "large"
+    a, b = filled(Corpus(Path(store).absolute(), rng.integers(1, 20, DOCUMENTS), metas), rng, per_token=True)
+    print(f"Three scores and two comparisons, each of {DOCUMENTS:,} documents of 10 tokens:")
+    print(f"  building the catalog: {lossbook('sql', 'FROM runs', '--store', store).seconds:.1f} s")
+    breakdowns = [f"FROM {macro}('domain')" for macro in ("perplexity_by", "comparisons_by")]
+    breakdowns.append(f"{breakdowns[-1]} WHERE score_id = '{a}'")
+    for query in ("FROM comparisons", *breakdowns, f"FROM paired('{a}', '{b}')"):
+        runs = [lossbook("sql", query, "--store", store) for _ in range(3)]
+        seconds, cpu = (statistics.median(getattr(run, name) for run in runs) for name in ("seconds", "cpu_seconds"))
+        print(f"  {query}: {seconds:.1f} s ({cpu:.1f} of CPU), {megabytes(max(run.peak_bytes for run in runs))}")
+    lossbook("report", "--out", "report.html", "--store", store)
+    print(f"  the report: {Path('report.html').stat().st_size / 1e6:.2f} MB")
 
 
 def trials(rng: np.random.Generator, folder: Path, units: int) -> list[tuple[float, ...]]:

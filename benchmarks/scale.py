@@ -119,8 +119,6 @@ def year() -> None:
     idle_growth()
     stop_server()
     a_year_later()
-    for hours in (24, 1):
-        a_year_of_format_1(hours)
 
 
 def idle_growth(runs: int = 20) -> None:
@@ -157,17 +155,6 @@ def a_year_later() -> None:
     }
     for title, some in commands.items():
         print(f"{title}, after a year against the first day: {compared(some, 'year', 'day', rounds=5)}")
-
-
-def a_year_of_format_1(hours_between_changes: int) -> None:
-    age(Store.find(shutil.copytree("day", "old")), format_1=True, hours_between_changes=hours_between_changes)
-    size = sum(path.stat().st_size for path in Path("old/runs").rglob("*.json"))
-    print(f"format 1, new weights every {hours_between_changes} h, {megabytes(size)} of run files:")
-    for command in (("sql", LEADERBOARD), ("gc", "--older-than", "30d"), ("verify",), ("merge", "old")):
-        child = lossbook(*command, "--store", "merged" if "merge" in command else "old")
-        print(f"  {command[0]}: {child.seconds:.1f} s ({child.cpu_seconds:.1f} of CPU), {megabytes(child.peak_bytes)}")
-    for folder in ("old", "merged"):
-        shutil.rmtree(folder)
 
 
 def documents() -> None:

@@ -28,9 +28,8 @@ NAMES: dict[str, tuple[tuple[str, str | None, str | None], ...]] = {
 }
 
 
-def entry_id(entry: Json, merged_from: str = "", locations: tuple[str, ...] = ()) -> int:
-    said = [entry["kind"], entry["slot"], entry["digest"], entry["record_id"], entry["body"], merged_from, locations]
-    return _number(said)
+def entry_id(entry: Json, merged_from: str = "") -> int:
+    return _number([entry["kind"], entry["slot"], entry["digest"], entry["record_id"], entry["body"], merged_from])
 
 
 class Stager:
@@ -55,52 +54,33 @@ class Stager:
     def _list(self, list_id: int, entries: list[Json], merged_from: str) -> Iterator[tuple[str, object, bytes]]:
         if len(self._entries) > MAX_REMEMBERED:
             self._entries.clear()
-        # Format 1 has no origins, but it says where each model was, as that was typed.
-        typed = {(one["body"].get("name"), one["digest"]): one["body"] for one in entries if one["kind"] == "model"}
         ids = []
         for entry in entries:
             body = entry["body"]
-            locations = () if "origins" in body else _locations(body, typed)
-            key = (entry["slot"], entry["digest"], entry["record_id"], merged_from, locations)
+            key = (entry["slot"], entry["digest"], entry["record_id"], merged_from)
             known = self._entries.get(key)
             if known is None or known[0] != body:
-                known = self._entries[key] = body, entry_id(entry, merged_from, locations)
-                more = {"merged_from": merged_from, "mentions": list(_mentions(entry, locations))}
+                known = self._entries[key] = body, entry_id(entry, merged_from)
+                more = {"merged_from": merged_from, "mentions": list(_mentions(entry))}
                 yield "entry", known[1], json.dumps(entry | more).encode()
             ids.append(known[1])
         yield "list", list_id, journal.encoded({"entries": ids, "cached": [entry["cached"] for entry in entries]})
 
 
-def _locations(body: Json, typed: dict[tuple[str, str], Json]) -> tuple[str, ...]:
-    if "score_id" not in body:
-        return ()
-    roles = [role for role in ("model", "reference") if role in body]
-    return tuple(typed.get((body[role], body.get(f"{role}_digest", "")), {}).get("location", "") for role in roles)
-
-
-def _mentions(entry: Json, locations: tuple[str, ...]) -> Iterator[Json]:
+def _mentions(entry: Json) -> Iterator[Json]:
     body = entry["body"]
-    typed = dict(zip(("model", "reference"), locations, strict=False)) | {"name": body.get("location", "")}
     for key, digest_key, namespace in NAMES.get(entry["kind"], ()):
         is_option = key == "tokenizer" and "options" in body
         name = (body["options"] if is_option else body).get(key)
         if name is None:
             continue
-        origin = body.get("origins", {}).get(key)
         yield {
             "key": "options" if is_option else key,
             "namespace": namespace,
             "name": name,
             "digest": body.get(digest_key, "") if digest_key else entry["digest"],
-            "origin": origin or _format_1_origin(name, typed.get(key, "")),
-            "is_exact": origin is not None,
+            "origin": body.get("origins", {}).get(key) or "",
         }
-
-
-def _format_1_origin(name: str, location: str) -> str:
-    if not location.startswith("hf:"):
-        return name if name.startswith("hf:") else location
-    return f"hf:{name}" if location.startswith(f"hf:{name.partition('@')[0]}") else location.rpartition("@")[0]
 
 
 def _number(value: object) -> int:

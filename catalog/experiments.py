@@ -12,7 +12,6 @@ import duckdb
 
 from lossbook.catalog.places import Sighting, names_of, places_of
 from lossbook.catalog.schema import script
-from lossbook.store.folder import DEFAULT_NAME
 
 # The whole of a name, since `a-step100` and `b-step200` may be of two runs. A revision may go on, as OLMo's do.
 _STEP = r"(?:checkpoint|ckpt|global_step|step|iter)[-_=]?([0-9]{1,18})"
@@ -56,32 +55,16 @@ def name_experiments(connection: duckdb.DuckDBPyConnection) -> None:
     current = set()
     for training, is_current, *row in connection.execute(script("checkpoints.sql")).fetchall():
         one = Sighting(*row)
-        # Format 1 has a path as it was typed, and unless --name was given, a name that is right from the project.
-        is_better = not (one.is_exact or one.is_global) and one.name.endswith(one.origin.lstrip("./"))
-        origin = one.name if is_better else one.origin
-        found[one.key] = checkpoint = checkpoint_of(one.name, origin, json.loads(training or "{}"))
+        found[one.key] = checkpoint = checkpoint_of(one.name, one.origin, json.loads(training or "{}"))
         if checkpoint.home and (name := checkpoint.experiment):
             homes[name].append(replace(one, name=name, digest=f"{one.key:x}", origin=checkpoint.home))
         current |= {one.key} if is_current else set()
     names = {key: checkpoint.label for key, checkpoint in found.items()}
     taken = set(homes)
     for name, sightings in homes.items():
-        recorded = list({(one.merged_from, one.origin): one for one in sightings if one.is_exact}.values())
-        places = places_of([one if one.is_exact else _anchored(one, recorded) for one in sightings])
+        places = places_of(sightings)
         chosen = names_of(places, current, taken) if len(places) > 1 else [name]
         taken.update(chosen)
         names |= {one.key: shown for place, shown in zip(places, chosen, strict=True) for one in place}
     rows = [{"key": key, "experiment": names[key], "step": checkpoint.step} for key, checkpoint in found.items()]
     connection.execute(script("experiments.sql"), [json.dumps(rows)])
-
-
-def _anchored(old: Sighting, recorded: list[Sighting]) -> Sighting:
-    """A relative path of format 1 is the folder that it leads to from the project, or else a place of its own."""
-    heirs = [
-        one
-        for one in recorded
-        if one.merged_from == old.merged_from
-        and one.origin.endswith(f"/{old.origin}")
-        and (one.origin == f"{one.project}/{old.origin}" or not one.root.endswith(f"/{DEFAULT_NAME}"))
-    ]
-    return replace(heirs[0], key=old.key) if len(heirs) == 1 else replace(old, is_exact=True)

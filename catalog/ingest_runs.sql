@@ -38,17 +38,16 @@ CREATE OR REPLACE TEMP TABLE new_entries AS
 SELECT DISTINCT ON (id) id::BIGINT AS entry_id, unnest(from_json(body, '{
     "kind": "VARCHAR", "slot": "VARCHAR", "digest": "VARCHAR", "record_id": "VARCHAR", "body": "JSON",
     "merged_from": "VARCHAR",
-    "mentions": "STRUCT(key VARCHAR, namespace VARCHAR, name VARCHAR, digest VARCHAR, origin VARCHAR, is_exact BOOLEAN)[]"
+    "mentions": "STRUCT(key VARCHAR, namespace VARCHAR, name VARCHAR, digest VARCHAR, origin VARCHAR)[]"
 }'))
 FROM staged WHERE type = 'entry' AND id NOT IN (SELECT entry_id::VARCHAR FROM internal.entries);
 
 INSERT INTO internal.entries BY NAME
 SELECT * EXCLUDE (mentions), body AS given, body ->> 'score_id' AS score_id,
     body ->> 'reference_score_id' AS reference_score_id,
-    [one.origin FOR one IN mentions IF one.key = 'model'][1] AS origin,
-    kind IN ('score', 'comparison', 'calibration', 'overlap') AND NOT json_exists(body, 'origins') AS is_format_1
+    [one.origin FOR one IN mentions IF one.key = 'model'][1] AS origin
 FROM new_entries JOIN asked USING (entry_id);
 
 INSERT INTO internal.mentions
-SELECT entry_id, hash(one.namespace, one.name, one.digest, one.origin, one.is_exact, merged_from), unnest(one)
+SELECT entry_id, hash(one.namespace, one.name, one.digest, one.origin, merged_from), unnest(one)
 FROM (SELECT entry_id, merged_from, unnest(mentions) AS one FROM new_entries);

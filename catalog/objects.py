@@ -25,34 +25,29 @@ def kinds_read_by(query: str | None) -> set[str]:
 def set_damaged_aside(store: Store, kinds: Collection[str]) -> None:
     if damaged := [file for kind in sorted(kinds) for file in damaged_of_kind(store, kind)]:
         try:
-            doubts = set_aside(store, damaged)
+            set_aside(store, damaged)
         except OSError as error:
             raise LossbookError(
                 f"{store.root / damaged[0]} is damaged, and cannot be set aside ({error.strerror}). "
                 "Run `lossbook verify` where the store can be written to."
             ) from None
-        for note in (damage_note(store, damaged), *doubts.notes):
-            log.warning(note)
+        log.warning(damage_note(store, damaged))
 
 
-def warn_of_losses(
-    store: Store, connection: duckdb.DuckDBPyConnection, kinds: Collection[str], users_query: str | None
-) -> None:
+def warn_of_losses(store: Store, connection: duckdb.DuckDBPyConnection, kinds: Collection[str]) -> None:
     """Every time, until they are back, since a sum over the rows that are left looks like any other."""
     query = """
-        SELECT DISTINCT o.file, o.kind, coalesce(body ->> 'name', (body ->> 'model') || ' on ' || (body ->> 'dataset'))
+        SELECT DISTINCT o.file, coalesce(body ->> 'name', (body ->> 'model') || ' on ' || (body ->> 'dataset'))
         FROM internal.entries e JOIN internal.objects o USING (record_id)
         WHERE e.is_current AND list_contains(?, o.kind) ORDER BY ALL
     """
     rows = connection.execute(query, [sorted(kinds)]).fetchall() if kinds else []
     _warn_of(
-        [name for file, _, name in rows if is_absent(store, file)],
+        [name for file, name in rows if is_absent(store, file)],
         "damaged or deleted. Run the command that made them again.",
     )
-    # The macros keep their rows without `token_kl`, and say so themselves if they needed it for the mean.
-    unread = "token_kl" if users_query and "token_kl" not in users_query.lower() else None
     _warn_of(
-        [name for file, kind, name in rows if kind != unread and store.let_go(file) == "remote"],
+        [name for file, name in rows if store.let_go(file) == "remote"],
         "left in the remote. Fetch the per-token values with `lossbook pull URL`, or `lossbook pull URL --only MODEL`.",
     )
 

@@ -9,8 +9,6 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from lossbook.store.folder import DEFAULT_NAME
-
 
 @dataclass(frozen=True)
 class Sighting:
@@ -19,8 +17,7 @@ class Sighting:
     key: int
     name: str
     digest: str
-    origin: str  # in format 1, only a model's path as it was typed
-    is_exact: bool  # not of format 1
+    origin: str  # an absolute path, `hf:` and an id, or `memory`; else the end of a path, which may be empty
     merged_from: str
     host: str  # of its last run, as is `root`
     root: str  # where the store was
@@ -33,11 +30,12 @@ class Sighting:
 
     @property
     def is_path(self) -> bool:
-        return self.is_exact and not self.is_global and "/" in self.origin
+        return self.origin.startswith("/")
 
     @property
     def is_named_by_path(self) -> bool:
-        return self.is_path and (self.origin == self.name or self.origin.endswith(f"/{self.name}"))
+        is_its_end = self.origin == self.name or self.origin.endswith(f"/{self.name}")
+        return is_its_end and "/" in self.origin and not self.is_global
 
     @property
     def project(self) -> str:
@@ -48,19 +46,16 @@ Place = list[Sighting]
 
 
 def places_of(sightings: list[Sighting]) -> list[Place]:
-    """Group the sightings of one name."""
-    sightings = sorted(sightings, key=lambda one: (one.first, one.key))
-    places = _recorded([one for one in sightings if one.is_exact or one.is_global])
-    chains = _guessed([one for one in sightings if not (one.is_exact or one.is_global)])
-    return [*places, *filter(None, _handed_over(chains, places))]
+    """Group the sightings of one name.
 
-
-def _recorded(sightings: list[Sighting]) -> list[Place]:
-    """A path is the same place if it is the same path, or else if it has moved along with the store."""
+    A path is the same place if it is the same path, or if it has moved along with the store. One of which only the end
+    is known is the next path that ends so.
+    """
     places: list[Place] = []
     at: dict[tuple[str, str], Place] = {}  # by the addresses of each place's latest sighting
-    for one in sightings:
-        place = next((at[address] for address in _addresses(one) if address in at), [])
+    for one in sorted(sightings, key=lambda one: (one.first, one.key)):
+        ends = [(one.merged_from, end) for end in (*reversed(_ends(one.origin)), "")]
+        place = next((at[address] for address in (*_addresses(one), *ends) if address in at), [])
         if not place:
             places.append(place)
         for address in _addresses(place[-1]) if place else ():
@@ -80,55 +75,10 @@ def _addresses(one: Sighting) -> list[tuple[str, str]]:
     return [("" if one.is_global else one.merged_from, one.origin), *from_store]
 
 
-def _guessed(sightings: list[Sighting]) -> list[Place]:
-    """Format 1 shows two places only by the store, the host, or paths of which neither is the end of the other."""
-    chains: dict[tuple[str, str, str], Place] = {}  # by each end of their paths
-    for one in sorted(sightings, key=lambda one: (-len(one.origin), one.key)):
-        chain = chains.get((one.merged_from, one.host, one.origin), [])
-        chain.append(one)
-        for end in _ends(one.origin):
-            chains.setdefault((one.merged_from, one.host, end), chain)
-    return list({id(chain): chain for chain in chains.values()}.values())
-
-
-def _handed_over(chains: list[Place], places: list[Place]) -> Iterator[Place]:
-    """Move format-1 sightings into the places that have taken over from them. Give what is left of each chain."""
-    heirs: defaultdict[tuple[str, str], list[Place]] = defaultdict(list)  # by what may have been typed for them
-    for place in places:
-        for typed in {"", *_ends(place[0].origin)}:
-            heirs[place[0].merged_from, typed].append(place)
-    old_digests = {(one.merged_from, one.digest) for chain in chains for one in chain}
-    hosts = Counter(store for store, _ in {(chain[0].merged_from, chain[0].host) for chain in chains})
-    for chain in chains:
-        store, host, found = chain[0].merged_from, chain[0].host, heirs[chain[0].merged_from, chain[0].origin]
-        # A place that begins with the bytes of an old sighting is its place. Later ones must be from elsewhere.
-        by_digest = {place[0].digest: place for place in reversed(found)}
-        waiting: Place = []
-        for one in sorted(chain, key=lambda one: (one.last, one.key)):
-            waiting.append(one)
-            if one.digest in by_digest:
-                by_digest[one.digest] += waiting
-                waiting = []
-        for place in found:
-            first = place[0]
-            is_new = (store, first.digest) not in old_digests
-            if is_new and (first.host == host or hosts[store] == 1) and not _is_stranger(first):
-                place += waiting
-                break
-        else:
-            yield waiting
-
-
 def _ends(path: str) -> list[str]:
     """The shortest first."""
     parts = path.split("/")
     return ["/".join(parts[-count:]) for count in range(1, len(parts) + 1)]
-
-
-def _is_stranger(one: Sighting) -> bool:
-    """Whether it is called by a path that is not its own within the store's project."""
-    is_outside = not one.origin.startswith(f"{one.project}/") and one.origin != one.name
-    return one.is_named_by_path and is_outside and one.root.endswith(f"/{DEFAULT_NAME}")
 
 
 def names_of(places: list[Place], current: Collection[int], taken: Collection[str]) -> list[str]:

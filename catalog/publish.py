@@ -13,12 +13,12 @@ from pathlib import Path
 import duckdb
 
 from lossbook.catalog.ingest import ingest
-from lossbook.catalog.old_comparisons import add_kl_moments
 from lossbook.catalog.schema import CATALOG, create_views, schema_digest, script
 from lossbook.catalog.standing import settle
 from lossbook.store import journal
 from lossbook.store.folder import Store
 from lossbook.store.keys import digest_of
+from lossbook.store.migrations import migrate
 
 STAMP = "derived/published.json"
 OFFLINE: dict[str, str | bool | int | float | list[str]] = {
@@ -50,6 +50,7 @@ def is_fresh(store: Store) -> bool:
 
 def publish(store: Store, *, replace: bool = False, rebuild: bool = False) -> None:
     """Catch up with the store. `replace` makes a new file even if the old is fresh; `rebuild` ignores the old."""
+    migrate(store)
     if not (replace or rebuild) and is_fresh(store):
         return
     with store.lock("catalog", keep=True):
@@ -95,7 +96,6 @@ def _build(store: Store, file: Path, pending: list[str] | None, *, in_store: boo
                 create_views(connection, store, in_store=in_store)
             everything = itertools.chain(journal.names(store, "records"), journal.names(store, "runs"))
             ingest(connection, store, everything if pending is None else pending)
-            add_kl_moments(connection, store)
             if connection.execute("FROM internal.entries LIMIT 1").fetchone():
                 settle(connection)
             connection.execute("COMMIT; CHECKPOINT")

@@ -17,6 +17,7 @@ from lossbook.catalog.publish import OFFLINE, build_privately, hide_progress, is
 from lossbook.catalog.schema import CATALOG, quoted
 from lossbook.store.errors import InputError, LossbookError
 from lossbook.store.folder import READ_ONLY, Store
+from lossbook.store.migrations import readable
 from lossbook.store.pins import gc_paused
 from lossbook.store.runs import new_run_id
 
@@ -30,6 +31,7 @@ def connect(store: Store, *, catch_up: bool = True) -> Connection:
 
     Opening the file directly would give a process that already holds an older catalog that same old one again.
     """
+    store = readable(store)
     try:
         return _published(store, catch_up=catch_up)
     except OSError as error:
@@ -64,10 +66,10 @@ def _attached(file: Path) -> Connection:
 
 def connect_checked(store: Store, query: str | None = None) -> Connection:
     """`connect` for a reader of the views over objects: those that `query` names, or all. None of them is damaged."""
-    kinds = objects.kinds_read_by(query)
+    store, kinds = readable(store), objects.kinds_read_by(query)
     objects.set_damaged_aside(store, kinds)
     connection = connect(store)
-    objects.warn_of_losses(store, connection, kinds, query)
+    objects.warn_of_losses(store, connection, kinds)
     return connection
 
 
@@ -93,11 +95,11 @@ def decoded_rows(cursor: Connection) -> Iterator[list[Any]]:
 @contextlib.contextmanager
 def users_rows(store: Store, query: str) -> Iterator[tuple[list[str], Iterator[list[Any]]]]:
     """The column names and rows of a user's query, which can read the store and nothing else, and change nothing."""
-    root = store.root.as_posix() + "/"
+    roots = {one.root.as_posix() + "/" for one in (store, readable(store))}
     with gc_paused(store.root), connect_checked(store, query) as connection:
         notes = list(gaps(store, connection, query))
         # DuckDB checks a view's file pattern as it is written, with the path's own brackets and stars escaped.
-        lock_down(connection, root, glob.escape(root))
+        lock_down(connection, *roots, *map(glob.escape, roots))
         try:
             statements = connection.extract_statements(query)
             if len(statements) != 1 or statements[0].type != duckdb.StatementType.SELECT:

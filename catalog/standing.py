@@ -33,9 +33,6 @@ def settle(connection: duckdb.DuckDBPyConnection) -> None:
     _table(connection, "names", names)
     connection.execute(script("names.sql"))
     name_experiments(connection)
-    connection.execute("CREATE TEMP TABLE derived (entry_id BIGINT, text VARCHAR)")
-    if connection.execute("SELECT 1 FROM internal.entries WHERE is_format_1 LIMIT 1").fetchone():
-        connection.execute(script("corrections.sql"))
     connection.execute(script("warnings.sql"))
 
 

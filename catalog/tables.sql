@@ -21,7 +21,7 @@ CREATE TABLE internal.lists (list_id BIGINT, position INTEGER, entry_id BIGINT, 
 -- Each distinct entry, with the run that last had it. `given` is its body as written, and `body` has `renames` too.
 CREATE TABLE internal.entries (
     entry_id BIGINT, kind VARCHAR, slot VARCHAR, digest VARCHAR, record_id VARCHAR, given JSON, body JSON,
-    score_id VARCHAR, reference_score_id VARCHAR, origin VARCHAR, merged_from VARCHAR, is_format_1 BOOLEAN,
+    score_id VARCHAR, reference_score_id VARCHAR, origin VARCHAR, merged_from VARCHAR,
     first_at TIMESTAMPTZ, run_id VARCHAR, run_at TIMESTAMPTZ, position INTEGER, host VARCHAR, root VARCHAR,
     row_id UBIGINT DEFAULT 0, is_current BOOLEAN DEFAULT false, renames VARCHAR, derived_warnings VARCHAR DEFAULT '[]',
     experiment VARCHAR, training_step BIGINT
@@ -29,7 +29,7 @@ CREATE TABLE internal.entries (
 -- The names in each entry's body. See places.py.
 CREATE TABLE internal.mentions (
     entry_id BIGINT, sighting UBIGINT,
-    key VARCHAR, namespace VARCHAR, name VARCHAR, digest VARCHAR, origin VARCHAR, is_exact BOOLEAN
+    key VARCHAR, namespace VARCHAR, name VARCHAR, digest VARCHAR, origin VARCHAR
 );
 
 CREATE VIEW internal.results AS
@@ -37,7 +37,8 @@ SELECT * EXCLUDE (origin),
     list_concat(from_json(coalesce(body -> 'warnings', '[]'), '["VARCHAR"]'), from_json(derived_warnings, '["VARCHAR"]'))
         AS warnings,
     CASE
-        WHEN starts_with(origin, 'hf:') OR (merged_from = '' AND NOT is_format_1) THEN origin
+        WHEN starts_with(origin, 'hf:') OR starts_with(origin, host || ':') THEN origin
+        WHEN merged_from = '' AND (origin IS NULL OR origin = 'memory' OR starts_with(origin, '/')) THEN origin
         ELSE host || ':' || coalesce(nullif(origin, ''), given ->> 'model')
     END AS origin
 FROM internal.entries;

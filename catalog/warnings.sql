@@ -1,4 +1,11 @@
 -- A result's warnings are those that its run gave it, and then those that only the whole store can show.
+-- Those under `unconfirmed` stand until another run has given the same result without them.
+CREATE TEMP TABLE derived AS
+SELECT entry_id, unnest(from_json(given -> 'unconfirmed', '["VARCHAR"]')) AS text FROM internal.entries
+WHERE json_exists(given, 'unconfirmed') AND (kind, digest) NOT IN (
+    SELECT (kind, digest) FROM internal.entries WHERE NOT json_exists(given, 'unconfirmed')
+);
+
 CREATE TEMP TABLE results AS
 SELECT entry_id, kind, is_current, run_at, unnest(from_json(body, '{
     "model_digest": "VARCHAR", "dataset": "VARCHAR", "dataset_digest": "VARCHAR", "tokenizer_digest": "VARCHAR",
@@ -59,24 +66,6 @@ SELECT entry_id, format(if(
     'with this one. Compare only rows whose `setting` is equal.'
 ), dataset)
 FROM spans WHERE has_contents OR has_settings;
-
--- Results from float32 logits say so in the settings of their engine (FLOAT32_LOGITS in tasks/engines/scorer.py).
-INSERT INTO derived
-WITH rounded AS (
-    SELECT facts ->> 'score_id' AS score_id, parameters ->> 'dtype' AS dtype FROM internal.records
-    WHERE step = 'summarize' AND (parameters ->> 'dtype') IN ('bfloat16', 'float16')
-        AND coalesce(parameters ->> '$.engine.name', 'transformers') = 'transformers'
-        AND NOT contains(coalesce(parameters ->> '$.engine.settings', ''), '["logits","float32"]')
-), sides AS (
-    SELECT entry_id, score_id, body ->> 'model' AS model FROM internal.entries WHERE kind IN ('score', 'comparison')
-    UNION ALL
-    SELECT entry_id, reference_score_id, body ->> 'reference' FROM internal.entries WHERE kind = 'comparison'
-)
-SELECT entry_id, format(
-    '{} was scored by a version of lossbook that could round logits to {}, which raises perplexity and KL. '
-    'Run the command again.', model, dtype
-)
-FROM sides JOIN rounded USING (score_id);
 
 UPDATE internal.entries e SET derived_warnings = wanted.texts
 FROM (

@@ -18,6 +18,7 @@ from lossbook.flows.session import current_session
 from lossbook.store.cache import Cache
 from lossbook.store.errors import InputError, refuse_secrets
 from lossbook.store.folder import GoneError, Store
+from lossbook.store.migrations import migrate
 from lossbook.store.remote.url import VARIABLE, RemoteUrl
 from lossbook.store.runs import new_run_id
 
@@ -58,7 +59,7 @@ def execute(
     if options.get("dask") and options.get("workers"):
         raise InputError("--dask joins a cluster and --workers starts one. Give only one of them.")
     base, last = base or Path.cwd(), None
-    store = Store.find(options.get("store"), start=base)
+    store = migrate(Store.find(options.get("store"), start=base))
     remote = _remote_of(options, store)
     for attempt in range(MAX_REBUILDS + 1):
         with current_session() as session:

@@ -18,7 +18,7 @@ from lossbook.flows.unusable import UnusableModels
 from lossbook.flows.verdicts import Problem, Verdicts, to_accept, unusable_key
 from lossbook.store.artifacts import NamedFiles, Stored
 from lossbook.store.cache import Cache
-from lossbook.store.damage import damage_note, set_aside, trace_damage
+from lossbook.store.damage import damage_note, set_aside
 from lossbook.store.errors import InputError, LossbookError
 from lossbook.store.exports import export, export_model, is_copy, is_model_copy
 from lossbook.store.folder import DamagedError, GoneError
@@ -168,10 +168,8 @@ class Run:
     def rebuild(self, error: GoneError) -> None:
         """From now on, the steps that made these objects count as misses until the objects are back."""
         if isinstance(error, DamagedError):
-            doubts = set_aside(self.cache.store, error.files)
-            self.note(damage_note(self.cache.store, error.files), *doubts.notes)
-            if doubts.records:
-                self.records, self.done.is_stale = {}, True
+            set_aside(self.cache.store, error.files)
+            self.note(damage_note(self.cache.store, error.files))
         self.cache = replace(self.cache, needed=self.cache.needed | error.files)
         for key, record in list(self.records.items()):
             if any(artifact.file in error.files for artifact in record.made):
@@ -187,7 +185,6 @@ class Run:
         if not self.dry_run:
             self.inputs.store.create()
             self.pins.enter_context(self.cache.store.pinning())
-            self.note(*trace_damage(self.inputs.store).notes)
         self._has_begun = True
 
     def job(self, label: str, work: Callable[[], T]) -> T | None:

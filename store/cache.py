@@ -16,7 +16,7 @@ from lossbook.store.artifacts import Artifact, Outside, Stored
 from lossbook.store.errors import LossbookError
 from lossbook.store.folder import DamagedError, GoneError, Store
 from lossbook.store.queues import write_behind
-from lossbook.store.records import CHECKED, Record, records_of, write_record
+from lossbook.store.records import Record, records_of, write_record
 from lossbook.store.steps import Call, Deferred, Output, join, library_version
 from lossbook.store.watch import TouchedError, Watch
 
@@ -170,7 +170,7 @@ class Cache:
             output=output.artifact,
             pieces=list(output.pieces),
             facts=output.facts,
-            details=output.details | ({CHECKED: True} if call.stored_inputs else {}),
+            details=output.details,
             run_id=self.run_id,
             created_at=journal.now(),
             seconds=round(seconds, 3),

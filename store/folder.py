@@ -24,13 +24,13 @@ from lossbook.store.artifacts import Stored
 from lossbook.store.errors import InputError, LossbookError
 from lossbook.store.hashing import hash_file, stamp
 
-FORMAT = 2
+FORMAT = 3
 DEFAULT_NAME = ".lossbook"
 FOLDERS = ("objects", "records", "runs", "unpublished", "locks", "tmp")
 DAMAGED = "damaged"
 UNFINISHED = ".lossbook-tmp"  # starts the name of what is being written where there is no `tmp/` of ours
 READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
-Fate = Literal["collected", "remote", "lost", "traced", "resend"]
+Fate = Literal["collected", "remote", "lost", "resend"]
 LET_GO: tuple[Fate, ...] = ("remote", "collected")  # an object with such a mark is absent on purpose
 # A long step writes its objects well before their record, so a file that nothing names may still be in use.
 LEFTOVER_SECONDS = 24 * 3600
@@ -91,21 +91,22 @@ class Store:
     def is_writable(self) -> bool:
         return os.access(self.root, os.W_OK, effective_ids=True)
 
-    def _check_format(self) -> None:
+    @property
+    def format(self) -> int:
         marker = self.root / "store.json"
-        if self.root.is_file():
-            raise InputError(f"{self.root} is a file. Give --store the folder that holds catalog.duckdb.")
-        if not marker.exists():
-            return
         try:
-            found = int(json.loads(marker.read_bytes())["format"])
+            return int(json.loads(marker.read_bytes())["format"])
         except (ValueError, KeyError, TypeError):
             raise InputError(
-                f'{marker} is not readable as a format number. If this is a store, put {{"format": {FORMAT}}} in it.'
+                f'{marker} is not readable as a format number. If this is a store, put {{"format": 1}} in it.'
             ) from None
-        if found > FORMAT:
+
+    def _check_format(self) -> None:
+        if self.root.is_file():
+            raise InputError(f"{self.root} is a file. Give --store the folder that holds catalog.duckdb.")
+        if self.exists and self.format > FORMAT:
             raise InputError(
-                f"The store {self.root} has format {found}, and this lossbook reads up to format {FORMAT}. "
+                f"The store {self.root} has format {self.format}, and this lossbook reads up to format {FORMAT}. "
                 "Upgrade lossbook; the store was not touched."
             )
 
@@ -145,12 +146,6 @@ class Store:
             self.install(temporary, "store.json")
         for left in self.root.glob(f"{UNFINISHED}-*"):
             left.unlink(missing_ok=True)
-
-    def upgrade(self) -> None:
-        """Call this before adding what an older release would misread. Format 1's files are valid as they are."""
-        if json.loads((self.root / "store.json").read_bytes())["format"] != FORMAT:
-            self._check_format()
-            self.write("store.json", json.dumps({"format": FORMAT}).encode())
 
     @contextlib.contextmanager
     def temporary(self, suffix: str = "") -> Iterator[Path]:
@@ -253,8 +248,7 @@ class Store:
     def mark(self, file: str, fate: Fate) -> Path:
         """An empty file that says what became of an object.
 
-        `gc` took it; or it was left in a remote; or its loss has been told of; or it was damaged, and what was made
-        from it has been followed up; or a remote's copy was damaged.
+        `gc` took it; or it was left in a remote; or its loss has been told of; or a remote's copy was damaged.
         """
         return self.root / f"{file}.{fate}"
 
@@ -338,11 +332,8 @@ def local_folder(chosen: str | os.PathLike[str]) -> Path:
 
 def foreign_names(names: Iterable[str]) -> list[str]:
     """Those that keep a folder from counting as empty."""
-    return sorted(
-        name
-        for name in names
-        if name not in ("lost+found", ".DS_Store", ".gitkeep") and not name.startswith(UNFINISHED)
-    )
+    usual = ("lost+found", ".DS_Store", ".gitkeep")
+    return sorted(name for name in names if name not in usual and not name.startswith(UNFINISHED))
 
 
 def leave_mark(mark: Path) -> None:

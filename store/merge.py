@@ -1,11 +1,13 @@
 """Bringing one store's results into another. Every file is named after its content, so nothing can conflict."""
 
+import posixpath
 from dataclasses import dataclass, field, replace
 
-from lossbook.store import damage, journal
+from lossbook.store import journal
 from lossbook.store.exports import copy_object
 from lossbook.store.folder import OBJECT_NAME, Store, leave_mark
-from lossbook.store.records import doubt_mark, read_record
+from lossbook.store.migrations import add_record, importing
+from lossbook.store.records import read_record
 from lossbook.store.runs import LISTS, names_once_merged, new_run_id
 
 
@@ -31,43 +33,36 @@ def merge(store: Store, other: Store) -> Merged:
             records.append(name)
             files |= {artifact.file: store.has(artifact) for artifact in record.made}
     with store.pinning():
-        # Theirs is checked even if we have our own, for what they may have computed from it.
-        spoiled = [file for file, ours in files.items() if not _bring_object(store, other, file, ours, merged)]
-        doubts = damage.doubts_about(other, [*spoiled, *damage.damaged_objects(other)])
-        if not all(doubt_mark(store, name).exists() for name in doubts.records):
-            damage.cast(store, doubts)
-        for name in records:
-            if doubt_mark(other, name).exists():
-                leave_mark(doubt_mark(store, name))
-            merged.records += _bring_file(store, other, name, name, merged)
-    store.upgrade()
-    brought = [name for name, ours in runs.items() if _bring_file(store, other, name, ours, merged)]
+        for file, ours in files.items():
+            _bring_object(store, other, file, ours, merged)
+        with importing(store, other):
+            merged.records = sum(_bring_file(store, other, name, name, merged) for name in records)
+            brought = [name for name, ours in runs.items() if _bring_file(store, other, name, ours, merged)]
     merged.runs = sum(not name.startswith(LISTS) for name in brought)
     return merged
 
 
-def _bring_object(store: Store, other: Store, file: str, ours: bool, merged: Merged) -> bool:
-    """False if the other store's copy is damaged."""
+def _bring_object(store: Store, other: Store, file: str, ours: bool, merged: Merged) -> None:
     if not ours:
         with store.temporary() as temporary:
             if copy_object(other, file, temporary):
                 store.admit(temporary, file)
                 merged.objects += 1
-                return True
+                return
     spoiled = other.is_damaged(file)
     let_go = None if spoiled else other.let_go(file)
     if spoiled or not (ours or let_go or other.mark(file, "lost").exists()):
         merged.damaged.append(file)
     if not ours:
         leave_mark(store.mark(file, let_go or "lost"))
-    return not spoiled
 
 
 def _bring_file(store: Store, other: Store, name: str, ours: str, merged: Merged) -> bool:
     if journal.read(store, ours):
         return False
     if content := journal.read(other, name):
-        journal.add(store, ours, content)
+        add = add_record if name.startswith("records/") else journal.add
+        add(store, posixpath.join(posixpath.dirname(ours), posixpath.basename(name)), content)
     else:
         merged.damaged.append(name)
     return content is not None

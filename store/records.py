@@ -10,11 +10,10 @@ from typing import Any
 
 from lossbook.store import journal
 from lossbook.store.artifacts import Artifact, Stored
-from lossbook.store.folder import Store
+from lossbook.store.folder import FORMAT, Store
 from lossbook.store.keys import digest_of
 
-CHECKED = "inputs_checked"  # among the details, since the first release takes no further field
-DOUBTED = ".doubted"
+RETIRED = ".retired"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,17 +32,18 @@ class Record:
     run_id: str
     created_at: str
     seconds: float
-
-    @property
-    def inputs_checked(self) -> bool:
-        """Whether the step checked the bytes of the objects that it read, as the first release did not."""
-        return CHECKED in self.details
+    format: int | None = None  # of the store, when it was written
 
     @functools.cached_property
     def action(self) -> str:
         """As `Call.action`."""
         inputs = {name: [item.digest for item in items] for name, items in self.inputs.items()}
         return digest_of([self.step, self.version, inputs, self.parameters])
+
+    @property
+    def taken(self) -> set[str]:
+        """The digests of its inputs."""
+        return {item.digest for items in self.inputs.values() for item in items}
 
     @property
     def made(self) -> list[Stored]:
@@ -56,7 +56,7 @@ def record_folder(action: str) -> str:
 
 
 def write_record(store: Store, action: str, record: Record) -> Record:
-    body = asdict(record)
+    body = asdict(record := replace(record, format=FORMAT))
     del body["id"]
     return replace(record, id=journal.id_of(journal.append(store, record_folder(action), body)))
 
@@ -81,13 +81,13 @@ def name_of(store: Store, record: Record) -> str | None:
     return next((name for name in names if journal.id_of(name) == record.id), None)
 
 
-def doubt_mark(store: Store, name: str) -> Path:
-    """An empty file beside a record that may have been computed from a damaged object."""
-    return store.root / f"{name}{DOUBTED}"
+def retired_mark(store: Store, name: str) -> Path:
+    """An empty file beside a record that is only lineage, and serves no hit."""
+    return store.root / f"{name}{RETIRED}"
 
 
 def records_of(store: Store, action: str) -> Iterator[Record]:
-    """The records of one action that are neither damaged nor doubted, newest first."""
+    """The records of one action that are neither damaged nor retired, newest first."""
     folder = record_folder(action)
     try:
         files = os.listdir(store.root / folder)  # noqa: PTH208 - a hit on a long score comes here for every shard
@@ -96,7 +96,7 @@ def records_of(store: Store, action: str) -> Iterator[Record]:
     for file in sorted(files, reverse=True):
         if (
             file.endswith(".json")
-            and file + DOUBTED not in files
+            and file + RETIRED not in files
             and (record := read_record(store, f"{folder}/{file}"))
         ):
             yield record

@@ -13,7 +13,7 @@ from typing import Any
 
 from lossbook.store import journal
 from lossbook.store.credentials import redacted
-from lossbook.store.folder import Store
+from lossbook.store.folder import FORMAT, Store
 
 LISTS = "runs/lists/"
 MERGED = "runs/merged/"  # and then a folder for each other store
@@ -81,7 +81,7 @@ class StoredRun:
         """The fields of each. There are none if their file is lost, until a run that has the same writes it again."""
         listing = journal.read(self.store, self.listing) if isinstance(self.listing, str) else self.listing
         entries: list[dict[str, Any]] = json.loads(listing or "[]")
-        for entry, hit in zip(entries, self.head.get("hits", ""), strict=False):  # format 1 says it in the entries
+        for entry, hit in zip(entries, self.head.get("hits", ""), strict=False):
             entry["cached"] = hit == "1"
         return entries
 
@@ -97,14 +97,19 @@ def new_run_id() -> str:
 
 def write_run(store: Store, run: RunFile) -> str:
     """Return the file's name."""
-    store.upgrade()
-    body = vars(run) | {"entries": [dict(vars(entry)) for entry in run.entries]}
-    body["notes"] = [redacted(note) for note in run.notes]
-    lists = {which: body.pop(which) for which in ("notes", "errors", "entries")}
-    # Out of the list, so that the run that computes and those that hit can share it.
-    hits = "".join("1" if entry.pop("cached") else "0" for entry in lists["entries"])
-    body |= {"root": store.root.as_posix(), "hits": hits} | {which: _shared(store, lists[which]) for which in lists}
-    return journal.append(store, f"runs/{run.started_at[:7]}", body)
+    lists = {"notes": [redacted(note) for note in run.notes], "entries": [vars(entry) for entry in run.entries]}
+    body = vars(run) | {"format": FORMAT, "root": store.root.as_posix()} | lists
+    return journal.append(store, f"runs/{run.started_at[:7]}", packed(store, body))
+
+
+def packed(store: Store, body: dict[str, Any]) -> dict[str, Any]:
+    """A run as its file has it, with its long lists written to files of their own."""
+    if not isinstance(body["entries"], str):
+        entries = [dict(entry) for entry in body["entries"]]
+        # Out of the list, so that the run that computes and those that hit can share it.
+        body = body | {"hits": "".join("1" if one.pop("cached") else "0" for one in entries), "entries": entries}
+    lists = [which for which in ("notes", "errors", "entries") if not isinstance(body[which], str)]
+    return body | {which: _shared(store, body[which]) for which in lists}
 
 
 def _shared(store: Store, items: list[Any]) -> list[Any] | str:
@@ -125,10 +130,6 @@ def read_run(store: Store, name: str) -> StoredRun | None:
 
 
 def parse_run(store: Store, name: str, content: bytes) -> StoredRun:
-    # In format 1 the entries are nearly all of each file, and come last.
-    start, found, rest = content.partition(b',"entries":[')
-    if found and "errors" in (head := json.loads(start + b"}")):
-        return StoredRun(store, name, head, b"[" + rest.rstrip().removesuffix(b"}"))
     head = json.loads(content)
     entries = head.pop("entries")
     return StoredRun(store, name, head, entries if isinstance(entries, str) else journal.encoded(entries))
@@ -156,18 +157,19 @@ def names_once_merged(store: Store, other: Store) -> dict[str, str]:
     Its folder is named after its first run that is not ours too. So it is the same at each merge, wherever the other
     store is by then, and a copy of this store is another store from the run at which the two parted.
     """
-    ours = {_file(name): name for name in journal.names(store, "runs")}
-    theirs = sorted(journal.names(other, "runs"), key=lambda name: (not name.startswith(LISTS), _file(name)))
+    ours = {file_of(name): name for name in journal.names(store, "runs")}
+    theirs = sorted(journal.names(other, "runs"), key=lambda name: (not name.startswith(LISTS), file_of(name)))
     names, folder = {}, None
     for name in theirs:
-        known = ours.get(_file(name))
+        known = ours.get(file_of(name))
         if name.startswith((LISTS, MERGED)) or (known and not known.startswith(MERGED)):
             names[name] = known or name
         else:
-            folder = folder or MERGED + journal.id_of(name)
+            folder = folder or MERGED + journal.id_of(file_of(name))
             names[name] = known or folder + name.removeprefix("runs")
     return names
 
 
-def _file(name: str) -> str:
-    return name.rpartition("/")[2]
+def file_of(name: str) -> str:
+    """What a run is known by in every store and remote. One that has been written again has a second id after that."""
+    return "-".join(name.rpartition("/")[2].removesuffix(".json").split("-")[:2]) + ".json"

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 
 from lossbook.store import journal, pins
-from lossbook.store.damage import set_aside, trace_damage
+from lossbook.store.damage import set_aside
 from lossbook.store.folder import Store
 from lossbook.store.hashing import SETTLE_SECONDS, stamp
 from lossbook.store.memo import recall, remember
@@ -27,7 +27,6 @@ class Damage:
 class Verdict:
     checked: int
     damage: list[Damage]
-    notes: list[str]
 
 
 def verify(store: Store) -> Verdict:
@@ -41,7 +40,7 @@ def verify(store: Store) -> Verdict:
         store.move_aside(name)
     objects = list(store.objects())
     spoiled = list(filter(store.is_damaged, objects))
-    notes = [*set_aside(store, spoiled).notes, *trace_damage(store).notes]
+    set_aside(store, spoiled)
     damage = [Damage(name, CHANGED) for name in (*broken, *spoiled)]
     for record in all_records(store):
         for file in (artifact.file for artifact in record.made):
@@ -52,7 +51,7 @@ def verify(store: Store) -> Verdict:
         if not ((store.root / name).exists() or store.mark(name, "lost").exists()):
             damage += [] if name in broken else [Damage(name, "it is missing (runs refer to it)")]
             store.mark_lost(name)
-    return Verdict(len(names) + len(objects), damage, notes)
+    return Verdict(len(names) + len(objects), damage)
 
 
 def is_absent(store: Store, file: str) -> bool:

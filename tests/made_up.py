@@ -16,7 +16,6 @@ from lossbook.tasks.scoring.divergence import put_differences, put_kl_sums
 from lossbook.tasks.scoring.sums import SUMS, TOKEN_TABLES
 
 ROWS_AT_ONCE = 100_000
-MOMENTS = ("kl_nv", "kl_vv", "same_top_nv", "same_top_vv")
 
 
 class Corpus:
@@ -40,17 +39,17 @@ class Corpus:
         self._scores[model] = sums, body
         return body["score_id"]
 
-    def compare(self, reference, model, kl, old=False):
-        """The top tokens agree where KL is below 0.1. An `old` record is as the first release wrote it."""
+    def compare(self, reference, model, kl):
+        """The top tokens agree where KL is below 0.1."""
         (ours, body), (theirs, other) = self._scores[model], self._scores[reference]
         token_kl = self._tokens("token_kl", kl=kl, same_top=kl < 0.1, delta_p=-kl / 2)
         (differences, facts), (sums, more) = (
             put_differences(self.store, ours, theirs),
             put_kl_sums(self.store, token_kl),
         )
-        facts |= {name: value for name, value in more.items() if not (old and name in MOMENTS)}
+        facts |= more
         body = body | {"reference": reference, "reference_score_id": other["score_id"]}
-        self._add("summarize_comparison", differences, [token_kl] if old else [token_kl, sums], facts, body)
+        self._add("summarize_comparison", differences, [token_kl, sums], facts, body)
 
     def save(self):
         about = {"command": "eval", "status": "done", "host": "here", "version": "0", "entries": self._entries}

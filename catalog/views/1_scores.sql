@@ -40,24 +40,16 @@ FROM sums;
 CREATE VIEW perplexity AS
 SELECT * EXCLUDE (run_id, run_at, entry_id, row_id, is_current) FROM internal.score_rows WHERE is_current;
 
--- Results that may rest on a damaged file (see store/damage.py), and that no run has reached again since.
-CREATE VIEW internal.doubted AS
-SELECT e.record_id FROM internal.entries e
-JOIN internal.entries f ON f.score_id IN (e.score_id, e.reference_score_id)
-WHERE f.kind = 'forget' AND (f.body ->> 'doubted')::BOOLEAN AND e.record_id IS NOT NULL
-GROUP BY ALL HAVING max(e.run_at) < max(f.run_at);
-
 CREATE VIEW perplexity_history AS
 SELECT s.* EXCLUDE (run_id, run_at, entry_id, row_id, is_current, warnings, columns, origin, experiment, step, engine),
     r.run_id, r.finished_at AS run_at, l.cached, s.warnings, s.columns, s.origin, s.experiment, s.step, s.engine
-FROM internal.score_rows s JOIN internal.lists l USING (entry_id) JOIN internal.runs r USING (list_id)
-WHERE entry_id NOT IN (SELECT entry_id FROM internal.entries JOIN internal.doubted USING (record_id));
+FROM internal.score_rows s JOIN internal.lists l USING (entry_id) JOIN internal.runs r USING (list_id);
 
 -- A score that was computed more than once, as with --force, is read from the record that was last asked for.
 CREATE VIEW internal.score_files AS
 SELECT e.score_id, o.kind, arg_max(o.file, e.run_at) AS file
 FROM internal.entries e JOIN internal.objects o USING (record_id)
-WHERE e.kind = 'score' AND record_id NOT IN (FROM internal.doubted)
+WHERE e.kind = 'score'
 GROUP BY ALL;
 
 CREATE TABLE shapes.score (document BIGINT, tokens BIGINT, nll_sum DOUBLE, bytes BIGINT, meta VARCHAR);

@@ -85,7 +85,7 @@ CREATE VIEW token_kl AS
 WITH files AS (
     SELECT e.score_id, e.reference_score_id, arg_max(o.file, e.run_at) AS file
     FROM internal.entries e JOIN internal.objects o USING (record_id)
-    WHERE e.kind = 'comparison' AND o.kind = 'token_kl' AND record_id NOT IN (FROM internal.doubted)
+    WHERE e.kind = 'comparison' AND o.kind = 'token_kl'
     GROUP BY ALL
 )
 SELECT f.score_id, f.reference_score_id, t.* EXCLUDE (filename, file_row_number)

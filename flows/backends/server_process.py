@@ -3,12 +3,10 @@
 Both live in one process, so that no kill can leave one without the other.
 """
 
-import contextlib
 import gc
 import os
 import signal
 import socket
-import sqlite3
 import sys
 import threading
 import time
@@ -63,14 +61,6 @@ def stop_when_idle(idle_seconds: float) -> None:
     end()
 
 
-def drop_stored_events() -> None:
-    """Those from when they were stored: Prefect prunes none while it stores none."""
-    file = server.folder() / "prefect" / "prefect.db"
-    if file.exists():
-        with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(file)) as database:
-            database.executescript("DELETE FROM event_resources; DELETE FROM events")
-
-
 def close_earlier_runs(local: server.Server, started: datetime) -> None:
     """Those of commands that were killed, or that outlived the last server. `serve` looks after its own."""
     from prefect import get_client
@@ -96,7 +86,6 @@ def main(descriptor: int, idle_seconds: float) -> None:
     os.environ.update(settings(port))
     threading.Thread(target=stop_when_idle, args=(idle_seconds,), daemon=True).start()
 
-    drop_stored_events()
     gc.disable()  # importing the server makes millions of objects and no garbage
     import uvicorn
     from prefect.server.api.server import create_app

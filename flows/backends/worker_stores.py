@@ -17,6 +17,7 @@ from lossbook.store.folder import DamagedError, GoneError, Store
 from lossbook.store.hashing import file_digest
 from lossbook.store.home import user_folder
 from lossbook.store.keys import digest_of
+from lossbook.store.migrations import migrate
 from lossbook.store.pins import pin_file
 from lossbook.store.remote import objects
 from lossbook.store.remote.cache import RemoteCache
@@ -143,7 +144,7 @@ class RemoteTask:
 @functools.lru_cache(maxsize=1)
 def _link(url: RemoteUrl, root: Path, run_id: str, needed: frozenset[str]) -> RemoteCache:
     """One connection for a run's tasks. With weights, as the other workers need a reference's head."""
-    return RemoteCache(url, Store.find(root).create(), upload=True, weights=True, is_quiet=True)
+    return RemoteCache(url, migrate(Store.find(root).create()), upload=True, weights=True, is_quiet=True)
 
 
 def _outside(call: Call) -> list[Outside]:

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
 
 from lossbook.catalog.experiments import checkpoint_of
 from lossbook.catalog.lookups import checkpoint_results, losses_ever
@@ -36,8 +35,11 @@ class Experiments:
     def __init__(self, inputs: Inputs, models: Sequence[ModelFiles]) -> None:
         self._inputs, self.results = inputs, checkpoint_results(inputs.store)
         self._scores = [row for row in self.results if row["kind"] == "score"]
-        homes = ((row, _home(row, inputs.store.root.parent)) for row in self._scores)
-        self._names = {home: row["experiment"] for row, home in homes if home}  # as the catalog has them
+        self._names = {  # by folder, as the catalog has them
+            home: row["experiment"]
+            for row in self._scores
+            if (home := checkpoint_of(row["given"]["model"], row["origin"], row["given"].get("training", {})).home)
+        }
         self._given = [(model, *self.place_of(model)) for model in models]
         self._found: dict[tuple[str, bool], list[Known]] = {}
 
@@ -117,9 +119,3 @@ class Experiments:
                 self._inputs.notes += training.notes(name)
                 if (step := checkpoint_of(name, str(path), asdict(training)).step) is not None:
                     yield Known(name, str(path), step, is_in_folder=True)
-
-
-def _home(row: dict[str, Any], project: Path) -> str | None:
-    """Format 1 has paths from the project."""
-    home = checkpoint_of(row["given"]["model"], row["origin"], row["given"].get("training", {})).home
-    return str(project / home) if home and not home.startswith("hf:") else home

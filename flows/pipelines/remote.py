@@ -15,6 +15,7 @@ from lossbook.flows.options.transfers import PullOptions, PushOptions, TransferO
 from lossbook.flows.progress import Meter
 from lossbook.store.errors import InputError
 from lossbook.store.folder import Store
+from lossbook.store.migrations import migrate, readable
 from lossbook.store.remote import transfer
 from lossbook.store.remote.files import Remote
 from lossbook.store.remote.transfer import Push, Transfer
@@ -27,7 +28,7 @@ PATIENCE_SECONDS = 30  # longer than a run's, since there is nothing to go on wi
 def push(url: Spec | RemoteUrl | None, **given: Any) -> Transfer:
     options = checked(given, PushOptions)
     store, remote = _ends(url, options)
-    with _pinning(store.require(), options, "push") as store:
+    with _pinning(readable(store.require()), options, "push") as store:
         return Push(
             store=store,
             remote=remote,
@@ -44,7 +45,7 @@ def pull(url: Spec | RemoteUrl | None, **given: Any) -> Transfer:
     if not remote.open():
         raise InputError(f"Nothing has been pushed to {remote.url}. Check the URL. If it is a store, use `merge`.")
     dry_run, stager = options.get("dry_run", False), Stager(set())
-    with _pinning(store, options, "pull") as store:
+    with _pinning(store if dry_run else migrate(store), options, "pull") as store:
         before = set() if dry_run else forgotten_scores(store)
         done = transfer.pull(
             store,
@@ -56,7 +57,7 @@ def pull(url: Spec | RemoteUrl | None, **given: Any) -> Transfer:
             progress=Meter(quiet=options.get("quiet", False)).bar,
         )
         if not dry_run:
-            publish(store, replace=bool(done.objects))  # an old comparison's intervals come from its objects
+            publish(store)
             done.notes += _surprises(store, before)
     return done
 

@@ -1,5 +1,6 @@
 """Looking after a store: `verify`, `gc`, `merge` and `forget`."""
 
+import contextlib
 from pathlib import Path
 
 from lossbook.catalog.lookups import score_named
@@ -16,6 +17,7 @@ from lossbook.store.gc import collect as collect_garbage
 from lossbook.store.keys import digest_of
 from lossbook.store.merge import Merged
 from lossbook.store.merge import merge as merge_stores
+from lossbook.store.migrations import migrate
 from lossbook.store.runs import Entry, distinct_runs
 from lossbook.store.verify import Verdict
 from lossbook.store.verify import verify as verify_store
@@ -27,7 +29,7 @@ PER_TOKEN = ("losses", "token_nll", "divergences", "token_kl")
 
 
 def verify(store: Store) -> Verdict:
-    verdict = verify_store(store.require())
+    verdict = verify_store(migrate(store.require(), again=True))
     publish(store, rebuild=True)
     return verdict
 
@@ -42,6 +44,8 @@ def collect(
     age = 0 if weights and age is None and size is None else age
     if per_token and age is None and size is None:
         raise InputError("--per-token needs --older-than or --max-size. To take all, give --older-than 0.")
+    with contextlib.suppress(OSError):  # on a full disk it has to wait
+        migrate(store)
     # From the run files, because the catalog cannot catch up on a full disk.
     entries = (entry for run in distinct_runs(store.require()) for entry in run.entries if entry.kind == "registration")
     registered = {entry.body.get("calibration_digest") for entry in entries}

@@ -16,7 +16,8 @@ from lossbook.store.errors import InputError
 from lossbook.store.folder import Store
 from lossbook.store.keys import digest_of
 from lossbook.store.memo import recall, remember
-from lossbook.store.records import Record, doubt_mark, name_of, record_folder
+from lossbook.store.migrations import is_suspect
+from lossbook.store.records import Record, name_of, record_folder
 from lossbook.store.remote import objects, runs
 from lossbook.store.remote.files import Remote, RemoteError
 from lossbook.store.remote.records import Fetched, Listed, RecordReader, fetched, listed_in
@@ -118,7 +119,7 @@ class RemoteCache:
         return self.uploads
 
     def finish(self, records: Collection[Record], run: str) -> None:
-        """Upload what the remote lacks of a finished run. It is not sent a run that repeats the last one that it has."""
+        """Upload what the remote lacks of a finished run. A run that only repeats its last one is not sent."""
         if not self.drained() or not (whole := runs.local_runs(self.store, [run])[run]) or not whole.run.entries():
             return
         slots = [entry["slot"] for entry in whole.run.entries()]
@@ -166,7 +167,7 @@ class RemoteCache:
                         fetched(name, packed[name]) if name in packed else next(filter(None, files), None)
                     )
                     damaged.extend([] if self._read[name] else [name])
-                if (one := self._read[name]) and accepts(one.record) and not doubt_mark(self.store, name).exists():
+                if (one := self._read[name]) and accepts(one.record) and not is_suspect(one.record):
                     if one.record.key == call.key:
                         return one
                     other = other or one

@@ -18,7 +18,7 @@ MAX_JSON_BYTES = 128 << 20  # a record of some 400,000 shards
 _FILE = r"\d{8}T\d{12}-[0-9a-f]{16}"
 OBJECT = re.compile(r"objects/\w{1,64}/[0-9a-f]{2}/[0-9a-f]{64}\.\w{1,32}", re.ASCII)
 RECORD = re.compile(rf"(records/[0-9a-f]{{2}}/[0-9a-f]{{64}}/{_FILE})(?:\.([0-9a-f]{{16}}))?\.json", re.ASCII)
-RUN = re.compile(rf"runs/merged/[0-9a-f]{{16}}/\d{{4}}-\d\d/{_FILE}\.json", re.ASCII)
+RUN = re.compile(rf"runs/merged/[0-9a-f]{{16}}/\d{{4}}-\d\d/{_FILE}(?:-[0-9a-f]{{16}})?\.json", re.ASCII)
 LIST = re.compile(r"runs/lists/[0-9a-f]{16}\.json")
 WORD = re.compile(r"[\w-]{1,64}", re.ASCII)  # a run's id becomes the name of a lock
 # The views cast these facts of a result, so one record with text there would fail every query.

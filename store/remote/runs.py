@@ -15,7 +15,7 @@ from lossbook.store.folder import Store
 from lossbook.store.keys import digest_of
 from lossbook.store.remote.checks import LIST, MALFORMED, MAX_JSON_BYTES, RUN, check_run, checked_json
 from lossbook.store.remote.files import Remote
-from lossbook.store.runs import LISTS, MERGED, StoredRun, parse_run
+from lossbook.store.runs import LISTS, MERGED, StoredRun, file_of, parse_run
 
 Json = dict[str, Any]
 
@@ -42,13 +42,9 @@ class WholeRun:
             "hits": "",
         }
         content = journal.encoded(head | {"entries": kept})
-        name = f"{self.name.rpartition('-')[0]}-{journal.id_for(content)}.json"
+        folder, time = self.name.rpartition("/")[0], file_of(self.name).partition("-")[0]
+        name = f"{folder}/{time}-{journal.id_for(content)}.json"
         return WholeRun(name, content, {}, parse_run(self.run.store, name, content)) if kept else None
-
-
-def file_of(name: str) -> str:
-    """What a run is known by in every store and remote."""
-    return name.rpartition("/")[2]
 
 
 def own_runs(store: Store) -> list[str]:

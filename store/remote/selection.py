@@ -1,8 +1,8 @@
-"""Which records and entries go together: chosen results with their lineage, and all that can be trusted."""
+"""Which records and entries go together: chosen results with their lineage."""
 
 import fnmatch
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from lossbook.store.errors import InputError
@@ -10,17 +10,6 @@ from lossbook.store.records import Record
 
 Json = dict[str, Any]
 MIN_PREFIX = 4  # of an id or digest
-
-
-def undoubted(records: Mapping[str, Record], doubted: Collection[str]) -> dict[str, Record]:
-    """Without the `doubted`, and without those that took what only these have made."""
-    kept, out = dict(records), list(doubted)
-    unsure: set[str] = set()
-    while out:
-        unsure |= {artifact.digest for name in out for artifact in kept.pop(name).made}
-        unsure -= {artifact.digest for record in kept.values() for artifact in record.made}
-        out = [name for name, record in kept.items() if not unsure.isdisjoint(_taken(record))]
-    return kept
 
 
 def with_lineage(
@@ -41,7 +30,7 @@ def with_lineage(
 
     def is_ours(name: str) -> bool:
         """Two sources can have a chunk in common, and the other one's text must stay where it is."""
-        return all(digest in seen or digest in makers for digest in _taken(records[name]))
+        return all(digest in seen or digest in makers for digest in records[name].taken)
 
     wanted = {entry["digest"] for reference in references for entry in _named(reference, entries)}
     while wanted:
@@ -57,16 +46,12 @@ def with_lineage(
                 found += list(filter(is_ours, own)) or own
             covered |= {artifact.digest for name in found for artifact in records[name].made}
         chosen |= (new := {name: records[name] for name in found if name not in chosen})
-        taken = {digest for record in new.values() for digest in _taken(record)}
+        taken = {digest for record in new.values() for digest in record.taken}
         overlaps = {one["digest"] for one in entries if one["kind"] == "overlap" and seen.issuperset(_mentioned(one))}
         wanted = (mentioned | taken | overlaps) - seen | {digest for digest in outside if digest in about} - covered
         covered |= outside
     score_ids = {record.facts.get("score_id") for record in chosen.values()}
     return chosen, lambda entry: entry["digest"] in (score_ids if entry["kind"] == "forget" else seen)
-
-
-def _taken(record: Record) -> list[str]:
-    return [item.digest for items in record.inputs.values() for item in items]
 
 
 def _mentioned(entry: Json) -> list[str]:

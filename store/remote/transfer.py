@@ -1,22 +1,23 @@
 """`push` and `pull`. Objects go before their records and records before their runs, so both can be stopped."""
 
 import contextlib
+import posixpath
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
-from lossbook.store import damage, journal
+from lossbook.store import damage, journal, migrations
 from lossbook.store.artifacts import Stored
 from lossbook.store.folder import Store
-from lossbook.store.records import Record, doubt_mark, read_record
+from lossbook.store.records import Record, read_record
 from lossbook.store.remote import objects, runs
 from lossbook.store.remote.checks import MALFORMED, RUN
 from lossbook.store.remote.files import Remote
 from lossbook.store.remote.records import RecordReader, listed_records, send_records
-from lossbook.store.remote.runs import WholeRun, file_of
-from lossbook.store.remote.selection import undoubted, with_lineage
-from lossbook.store.runs import StoredRun
+from lossbook.store.remote.runs import WholeRun
+from lossbook.store.remote.selection import with_lineage
+from lossbook.store.runs import StoredRun, file_of
 
 T = TypeVar("T")
 # Given what is moved, how much and in which unit, it gives a function to tell of each advance.
@@ -55,7 +56,6 @@ class Push:
     def everything(self, only: Sequence[str] = ()) -> Transfer:
         """All that the remote lacks, or `only` some results."""
         store, done = self.store, Transfer(self.remote.url.name)
-        done.notes += [] if self.dry_run else damage.trace_damage(store).notes
         found = _sound(runs.local_runs(store, journal.names(store, "runs")), done)  # first, as a flow may be adding
         records = _sound({name: read_record(store, name) for name in journal.names(store, "records")}, done)
         if only:
@@ -67,11 +67,18 @@ class Push:
         there = {file_of(name): name for name in sizes}
 
         def is_there(whole: WholeRun) -> bool:
-            files = {**whole.lists, there.get(file_of(whole.name), ""): whole.content}
+            name = there.get(file_of(whole.name), "")
+            if name and posixpath.basename(name) != posixpath.basename(whole.name):
+                return not self.force  # in another version, which whoever pulls it can use too
+            files = {**whole.lists, name: whole.content}
             return not self.force and all(sizes.get(name) == len(content) for name, content in files.items())
 
+        def placed(whole: WholeRun) -> WholeRun:
+            folder = posixpath.dirname(there.get(file_of(whole.name), whole.name))
+            return whole.named(posixpath.join(folder, posixpath.basename(whole.name)))
+
         new = self.excerpts((whole for whole in found.values() if not is_there(whole)), sent)
-        new = [whole.named(there.get(file_of(whole.name), whole.name)) for whole in new if not is_there(whole)]
+        new = [placed(whole) for whole in new if not is_there(whole)]
         done.runs = len(new)
         runs.send_runs(self.remote, [] if self.dry_run else new)
         return done
@@ -82,7 +89,7 @@ class Push:
         If they `are_new`, it is not asked what it has.
         """
         store, remote, is_blind = self.store, self.remote, are_new or self.force
-        made = _made(self._trusted(records).values())
+        made = _made(self._whole(records).values())
         store.pin([artifact.file for artifact in made])
         made = list(filter(store.has, made))
         made = made if is_blind else objects.lacking(remote, store, made)
@@ -94,25 +101,23 @@ class Push:
             if spoiled := {one.file for one, is_sound in zip(wanted, sound, strict=True) if not is_sound}:
                 done.damaged += sorted(spoiled)
                 with contextlib.suppress(OSError):  # a read-only store
-                    done.notes += damage.set_aside(store, spoiled).notes
+                    damage.set_aside(store, spoiled)
         done.left_out = len(made) - len(wanted)
         _count(done, [artifact for artifact in wanted if artifact.file not in spoiled])
-        trusted = self._trusted(records, spoiled)
-        if held := len(records) - len(trusted):
+        kept = self._whole(records, spoiled)
+        if held := len(records) - len(kept):
             done.notes.append(
-                f"{held:,} records stay here, because they are doubted or a file of theirs is damaged or missing. "
+                f"{held:,} records stay here, because a file of theirs is damaged or missing. "
                 "Run the commands that made them again."
             )
-        there = [] if are_new else listed_records(remote, trusted)
-        whole = {
-            one.name for one in there if one.name in trusted and one.size == (store.root / one.name).stat().st_size
-        }
-        new = {name: record for name, record in trusted.items() if self.force or name not in whole}
+        there = [] if are_new else listed_records(remote, kept)
+        whole = {one.name for one in there if one.name in kept and one.size == (store.root / one.name).stat().st_size}
+        new = {name: record for name, record in kept.items() if self.force or name not in whole}
         done.records = len(new)
         if not self.dry_run:
             with self.progress("push records", len(new), "records") as advance:
                 send_records(remote, store, new, there, advance)
-        return {record.id for record in trusted.values()}
+        return {record.id for record in kept.values()}
 
     def excerpts(self, found: Iterable[WholeRun], record_ids: Collection[str]) -> list[WholeRun]:
         """The runs as they go to the remote: without the results whose records did not."""
@@ -120,12 +125,11 @@ class Push:
         kept = (whole.excerpt(lambda entry: entry["record_id"] in ids) for whole in found)
         return runs.as_sent(self.store, filter(None, kept))
 
-    def _trusted(self, records: Mapping[str, Record], spoiled: Collection[str] = ()) -> dict[str, Record]:
+    def _whole(self, records: Mapping[str, Record], spoiled: Collection[str] = ()) -> dict[str, Record]:
         store = self.store
-        kept = undoubted(records, [name for name in records if doubt_mark(store, name).exists()])
-        lost = {one.file for one in _made(kept.values()) if not store.has(one) and not store.was_collected(one)}
+        lost = {one.file for one in _made(records.values()) if not store.has(one) and not store.was_collected(one)}
         lost.update(spoiled)
-        return {name: record for name, record in kept.items() if lost.isdisjoint(one.file for one in record.made)}
+        return {name: record for name, record in records.items() if lost.isdisjoint(one.file for one in record.made)}
 
 
 def pull(
@@ -177,16 +181,18 @@ def pull(
             f"{len(missing):,} objects are missing from the remote, such as {missing[0]}. They may be weights, or "
             "`gc` may have taken them before the push. A step that needs one makes it again."
         )
-    with progress("pull records", len(names), "records") as advance:
+    contents = [*(fetched[name].content for name in names), *(whole.content for whole in found.values())]
+    is_older = migrations.needs_migration(contents, records.values(), {one.file for one in wanted if store.has(one)})
+    with migrations.importing(store) if is_older else contextlib.nullcontext():
+        with progress("pull records", len(names), "records") as advance:
 
-        def keep(name: str) -> None:
-            journal.add(store, name, fetched[name].content)
-            advance(1)
+            def keep(name: str) -> None:
+                migrations.add_record(store, name, fetched[name].content)
+                advance(1)
 
-        remote.each(keep, names)
-    store.upgrade()
-    for whole in found.values():
-        runs.keep_run(store, whole)
+            remote.each(keep, names)
+        for whole in found.values():
+            runs.keep_run(store, whole)
     return done
 
 
@@ -196,7 +202,7 @@ def _new_runs(
     """An excerpt has the time of its run, and one of our own runs must not come back as another store's."""
     sizes, ours = runs.listed_runs(remote), set(map(file_of, journal.names(store, "runs")))
     times = {file_of(name).partition("-")[0] for name in runs.own_runs(store)}
-    new = {file_of(name): name for name in sorted(sizes) if RUN.fullmatch(name)}
+    new = {file_of(name): name for name in sorted(sizes, key=lambda name: (len(name), name)) if RUN.fullmatch(name)}
     names = [name for file, name in new.items() if file not in ours and file.partition("-")[0] not in times]
     found = runs.fetch_runs(remote, store, names, sizes)
     for name, whole in found.items():

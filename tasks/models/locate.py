@@ -12,8 +12,7 @@ from lossbook.store.artifacts import Outside
 from lossbook.store.errors import InputError
 from lossbook.store.keys import digest_of
 from lossbook.tasks.engines.transformers.adapter_settings import check_adapter
-from lossbook.tasks.engines.transformers.extras import extras_notes, text_part, unread_window
-from lossbook.tasks.models.accounted import has_common_layout, is_plain_lora
+from lossbook.tasks.engines.transformers.extras import extras_notes, text_part, unread_window, unusual_settings
 from lossbook.tasks.models.architectures import (
     architecture_of,
     check_causal,
@@ -59,7 +58,7 @@ class ModelFiles(Outside):
     size: int = 0  # bytes of weights on disk
     parameters: int | None = None
     bits_per_weight: float | None = None  # where `size` holds much beside the weights
-    accounted: bool | None = True  # whether transformers alone applies all of it; None if only transformers can tell
+    accounted: bool = True  # False if loading applies a setting that transformers ignores, which its keys then say
     libraries: tuple[str, ...] = ()  # distributions, beside transformers, whose versions define its result
     notes: tuple[str, ...] = ()
     training: Training = field(default_factory=Training)
@@ -117,7 +116,6 @@ def _whole_model(place: Place, trust_remote_code: bool, allow_pickle: bool) -> M
     own_code = isinstance(config.get("auto_map"), dict) and "AutoModelForCausalLM" in config["auto_map"]
     if own_code and not trust_remote_code:
         notes.append(f"It runs as transformers' {config['model_type']}. Its own code runs with --trust-remote-code.")
-    common = not (own_code and trust_remote_code) and has_common_layout(config, weights.tensors)
     return ModelFiles(
         digest=digest_of({"weights": weights.digests, "files": {file: place.digest(file) for file in described_by}}),
         name=place.name,
@@ -134,7 +132,7 @@ def _whole_model(place: Place, trust_remote_code: bool, allow_pickle: bool) -> M
         quantization=quantization.method,
         size=weights.size,
         parameters=weights.parameters,
-        accounted=common or None,
+        accounted="attn_factor" not in unusual_settings(text_part(config)),
         libraries=quantization.libraries,
         notes=(*place.notes, *(f"{place.name}: {note}" for note in notes)),
     )
@@ -232,7 +230,6 @@ def _adapted(place: Place, model: ModelFiles) -> ModelFiles:
         quantization=f"{model.quantization} + {method}" if model.quantization else method,
         size=model.size + weights.size,
         parameters=model.parameters and weights.parameters and model.parameters + weights.parameters,
-        accounted=model.accounted if is_plain_lora(settings) else model.accounted and None,
         libraries=(*model.libraries, "peft"),
         notes=(*place.notes, *model.notes),
     )

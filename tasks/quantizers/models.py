@@ -15,8 +15,6 @@ from lossbook.store.keys import digest_of, plain
 from lossbook.store.records import Record
 from lossbook.store.steps import Output
 from lossbook.store.weights import folder_of, put_weights
-from lossbook.tasks.models import loaded
-from lossbook.tasks.models.accounted import passes_check
 from lossbook.tasks.models.locate import ModelFiles, TokenizerFiles, locate_model
 from lossbook.tasks.models.places import open_place
 from lossbook.tasks.quantizers.process import ToolError, failure
@@ -82,8 +80,6 @@ def put_model(
             raise InputError("It is an adapter. Have the tool merge it.")
     except InputError as error:
         raise failure(f"{tool} wrote no model that lossbook can read: {str(error).rstrip('.')}", work) from None
-    if model.accounted is None and (checkpoint := loaded.checkpoint_of(model)):  # it takes the files, which may go
-        model = replace(model, accounted=passes_check(checkpoint, model.digest, model.libraries))
     everything = model.folder.rglob("*.gguf" if model.gguf_file else "*")
     found = sorted({path_of(model), *everything} - {model.folder / LISTING})
     try:

@@ -45,7 +45,7 @@ def put_kl_sums(store: Store, token_kl: Stored) -> tuple[Stored, dict[str, Any]]
     """The table of units, and the totals and quantiles of the whole."""
     facts: dict[str, Any] = Counter()
     with table_writer(store, "kl_sums", KL_SUMS) as table:
-        for unit in unit_divergences(store, token_kl):
+        for unit in _unit_sums(store, token_kl):
             table.append(**unit)
             facts.update({name: unit[name] for name in SUMMED})
             for name, value in (("kl", unit["kl_sum"]), ("same_top", unit["same_top"])):
@@ -57,12 +57,8 @@ def put_kl_sums(store: Store, token_kl: Stored) -> tuple[Stored, dict[str, Any]]
     return sums, dict(facts)
 
 
-def unit_divergences(store: Store, piece: Stored) -> Iterator[dict[str, Any]]:
-    """The rows of `KL_SUMS`, from a comparison's last piece: that table, or in an older record its table of tokens."""
-    if piece.kind == "kl_sums":
-        yield from table_rows(store, piece)
-        return
-    batches = read_batches(store, piece, ["document", "window_index", "kl", "same_top", "delta_p"])
+def _unit_sums(store: Store, token_kl: Stored) -> Iterator[dict[str, Any]]:
+    batches = read_batches(store, token_kl, ["document", "window_index", "kl", "same_top", "delta_p"])
     for _, parts in itertools.groupby(itertools.chain.from_iterable(map(_batch_sums, batches)), itemgetter("unit")):
         unit, *more = parts
         for part in more:  # it runs on into the next batch

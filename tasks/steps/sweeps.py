@@ -15,12 +15,11 @@ def rank_recipes(
     import numpy as np
     import pyarrow as pa
 
-    from lossbook.tasks.formats.tables import put_table
-    from lossbook.tasks.scoring.divergence import unit_divergences
+    from lossbook.tasks.formats.tables import put_table, table_rows
     from lossbook.tasks.scoring.verdicts import Builds, verdicts
 
     def column(comparison: Stored, name: str) -> "np.ndarray":
-        return np.fromiter((unit[name] for unit in unit_divergences(store, comparison)), np.float64)
+        return np.fromiter((unit[name] for unit in table_rows(store, comparison)), np.float64)
 
     tokens, comparisons, recipes = column(divergences[0], "tokens"), iter(divergences), []
     for count, is_calibrated in zip(seeds, calibrated, strict=True):

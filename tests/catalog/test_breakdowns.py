@@ -31,7 +31,6 @@ def interval(n, v):
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
-    """The record of `a` is as the first release wrote it."""
     rng, folder = np.random.default_rng(0), tmp_path_factory.mktemp("made") / "store"
     metas = [{"domain": VALUES[n % 3]} if n != 2 else {} for n in range(len(TOKENS))]
     more = [{"nested": {"x": n % 2 == 0}, "any": [1, 1.5, [1], {"k": ""}, ""][n % 5]} for n in range(len(TOKENS))]
@@ -43,7 +42,7 @@ def made(tmp_path_factory):
     corpus.nll |= {model: corpus.nll["base"] + kl for model, kl in corpus.kl.items()}
     corpus.ids = {model: corpus.score(model, nll) for model, nll in corpus.nll.items()}
     for model, kl in corpus.kl.items():
-        corpus.compare("base", model, kl, old=model == "a")
+        corpus.compare("base", model, kl)
     corpus.save()
     for name, tokens in (("bare", [5, 9]), ("spaced", [0, 5, 0, 9])):
         other = Corpus(folder, tokens, name=name)
@@ -141,9 +140,15 @@ def test_paired_refuses_what_it_cannot_pair(made, other, message):
         made.ask("SELECT count(*) FROM paired(?, ?)", made.ids["a"], made.ids.get(other, other))
 
 
-def test_after_gc_a_new_comparison_keeps_its_kl_and_an_old_one_says_what_it_lacks(made, tmp_path):
+def test_after_gc_a_comparison_keeps_its_kl_and_without_its_sums_says_what_it_lacks(made, tmp_path):
     store = Store(shutil.copytree(made.store.root, tmp_path / "store"))
     collect(store, older_than="0", max_size=None, per_token=True, dry_run=False)
+    (sums,) = made.ask(
+        "SELECT file FROM internal.entries e JOIN internal.objects o USING (record_id) "
+        "WHERE o.kind = 'kl_sums' AND e.score_id = ?",
+        made.ids["a"],
+    )
+    (store.root / sums["file"]).unlink()
     with connect(store) as connection:
         rows = select(connection, "FROM comparisons_by('domain')")
         (pair,) = select(connection, "FROM paired(?, ?)", [made.ids["a"], made.ids["b"]])

@@ -36,7 +36,7 @@ def curves():
         ("run-7/step-40", "memory", {}, ("run-7", 40)),
         ("x", "memory", {"step": 3}, (None, 3)),
         ("x", "memory", {"step": 3, "folder": "/p/out"}, ("out", 3)),
-        ("checkpoint-40", "checkpoint-40", {}, (None, 40)),  # format 1, typed from within the run
+        ("checkpoint-40", "checkpoint-40", {}, (None, 40)),  # only the end of its path is known
         ("stepfun-ai/step3", "hf:stepfun-ai/step3", {}, (None, None)),
         ("run/checkpoint-4 (in memory)", "memory", {}, (None, None)),
         *(

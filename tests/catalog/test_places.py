@@ -10,12 +10,8 @@ from hypothesis import strategies as st
 from lossbook.catalog.places import Sighting, names_of, places_of
 
 
-def seen(origin, digest, *, name="final", root="/p/.lossbook", host="mine", store="", old=False):
-    return Sighting(0, name, digest, origin, not old, store, host, "" if old else root, 0, 0)
-
-
-def old(digest, origin="final", **more):
-    return seen(origin, digest, old=True, **more)
+def seen(origin, digest, *, name="final", root="/p/.lossbook", host="mine", store=""):
+    return Sighting(0, name, digest, origin, store, host, root, 0, 0)
 
 
 def rows(*sightings):
@@ -63,24 +59,19 @@ CASES = {
         {"m (hf:o/m@1)": "a", "m": "b"},
     ),
     "memory": ([seen("memory", "a"), seen("memory", "b", root="/q")], {"final": "b"}),
-    "format 1, hosts": ([old("a", host="gpu"), old("b")], {"final (gpu)": "a", "final": "b"}),
-    "format 1, paths": ([old("a", "1/out"), old("b", "2/out")], {"final (1/out)": "a", "final": "b"}),
-    "format 1, typed from elsewhere": ([old("a"), old("b", "/p/final")], {"final": "b"}),
-    "format 1, again": ([old("a"), old("b"), seen("/p/final", "b", host="new")], {"final": "b"}),
-    "format 1, new weights": ([old("a"), seen("/p/final", "b", host="new")], {"final": "b"}),
-    "format 1, the hidden one again": (
-        [old("a"), old("b"), seen("/x/1/final", "a", root="/s")],
-        {"1/final": "a", "final": "b"},
+    "two ends of paths": ([seen("1/out", "a"), seen("2/out", "b")], {"final (1/out)": "a", "final": "b"}),
+    "an end, then its path": (
+        [seen("final", "a"), seen("final", "b"), seen("/p/final", "c", host="new")],
+        {"final": "c"},
     ),
-    "format 1, both again": (
-        [old("a"), old("b"), seen("/x/2/final", "b", root="/s"), seen("/x/1/final", "a", root="/s")],
+    "an end is only one path": (
+        [seen("final", "a"), seen("/x/2/final", "b", root="/s"), seen("/x/1/final", "a", root="/s")],
         {"1/final": "a", "2/final": "b"},
     ),
-    "format 1, another folder": ([old("a"), seen("/x/final", "b")], {"final": "a", "x/final": "b"}),
-    "format 1, merged": ([old("a", store="c"), seen("/p/final", "b")], {"final (a)": "a", "final": "b"}),
-    "format 1, one of two hosts": (
-        [old("a", host="gpu"), old("b"), seen("/p/final", "c")],
-        {"final (gpu)": "a", "final": "c"},
+    "no origin": ([seen("", "a"), seen("/p/final", "b")], {"final": "b"}),
+    "an end in another store": (
+        [seen("final", "a", store="c"), seen("/p/final", "b")],
+        {"final (a)": "a", "final": "b"},
     ),
 }
 
@@ -91,13 +82,12 @@ def test_only_the_same_place_replaces_a_row(sightings, expected):
 
 
 ANY = [
-    seen(origin, digest, host=host, store=store, old=is_old, root=root)
-    for origin, digest, host, store, is_old, root in itertools.product(
-        ("/p/final", "/q/final", "/p/other", "memory", "hf:final"),
+    seen(origin, digest, host=host, store=store, root=root)
+    for origin, digest, host, store, root in itertools.product(
+        ("/p/final", "/q/final", "/p/other", "memory", "hf:final", "final", "p/final", ""),
         "abc",
         "gh",
         ("", "c"),
-        (False, True),
         ("/p/s", "/q/s"),
     )
 ]

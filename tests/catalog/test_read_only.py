@@ -71,7 +71,7 @@ def test_it_answers_as_a_writable_copy_does(store, cli, catalog):
 def test_it_can_be_pushed(store, cli, is_damaged):
     cli("verify")
     if is_damaged:
-        (path := next(store.root.glob("objects/tokens/*/*"))).write_bytes(path.read_bytes()[::-1])
+        (path := next(store.root.glob("objects/token_nll/*/*"))).write_bytes(path.read_bytes()[::-1])
     expected = cli("push", "first", "--store", shutil.copytree(store.root, "copy"), "--json", status=int(is_damaged))
     with read_only(store.root):
         found = cli("push", "second", "--json", status=int(is_damaged))

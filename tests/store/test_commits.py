@@ -19,7 +19,7 @@ from lossbook.store.verify import verify
 from processes import started
 from toy_steps import do, shout, spell
 
-TESTS = {"PYTHONPATH": str(Path(__file__).parents[1])}
+TESTS = {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])}
 WORK = """
 import os, sys
 from pathlib import Path

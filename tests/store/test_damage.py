@@ -1,4 +1,4 @@
-"""A damaged object is never used, and neither is what the first release computed from one."""
+"""A damaged object is never used."""
 
 import json
 import os
@@ -10,10 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import lossbook
-from lossbook.store import cache, damage, gc, verify
+from lossbook.store import cache, gc, verify
 from lossbook.store.cache import Cache
 from lossbook.store.folder import DamagedError, GoneError, Store
-from lossbook.store.merge import merge
 from lossbook.store.steps import Output, step
 
 from toy_steps import do, put_text, shout, spell
@@ -39,19 +38,6 @@ def objects(kind):
     return sorted(path for path in Path(".lossbook/objects", kind).glob("*/*") if path.stat().st_size)
 
 
-@pytest.fixture
-def first_release(monkeypatch):
-    """Within it, steps read without checking, and their records do not say that they checked."""
-
-    def run(work):
-        with monkeypatch.context() as patch:
-            patch.setattr(Store, "is_damaged", lambda *_: False)
-            patch.setattr(cache, "CHECKED", "no such promise")
-            return work()
-
-    return run
-
-
 @step(version=1)
 def read_while_flipping(store, *, text):
     flip(path := store.path(text))
@@ -68,48 +54,6 @@ def test_a_step_commits_nothing_from_bytes_that_went_bad_before_or_during_its_re
     with pytest.raises(GoneError):
         do(store, call := read_while_flipping(text=texts[2]))
     assert Cache(store, "run").find(call) is None
-
-
-@pytest.mark.parametrize("finder", ["verify", "an older verify", "a new copy", "merge"])
-def test_what_the_first_release_made_of_a_damaged_object_is_no_hit(store, first_release, finder, tmp_path):
-    bad, good = (do(store, spell(text=text, times=3))[0].output for text in "ab")
-    flip(store.root / bad.file)
-    wrong, right = first_release(lambda: do(store, shout(texts=[bad, good])))
-    assert store.path(wrong.output).read_text() == "A`A"
-    if finder == "merge":
-        other, store = store, Store.find(tmp_path / "other").create()
-        assert merge(store, other).damaged == [bad.file]
-    elif finder == "verify":
-        assert "again: 1" in verify.verify(store).notes[0]
-    else:
-        store.move_aside(bad.file) if finder == "an older verify" else do(store, spell(text="a", times=3), force=True)
-        assert len(damage.trace_damage(store).records) == 1
-    do(store, spell(text="a", times=3))
-    again, kept = do(store, shout(texts=[bad, good]))
-    assert store.path(again.output).read_text() == "AAA" and kept == right
-    flip(store.root / bad.file)  # this time it was sound when it was read
-    assert verify.verify(store).notes == [] and Cache(store, "run").find(shout(texts=[bad])) == again
-
-
-def test_a_wrong_score_of_the_first_release_is_hidden_and_then_right(project, cli, without_prefect, first_release):
-    (right,) = cli.json(*EVAL, "--store", "clean")["results"]
-    cli(*EVAL, "--length", 8)
-    (tokens,) = objects("tokens")
-    content, table = tokens.read_bytes(), pq.read_table(tokens)
-    tokens.unlink()
-    # Other valid ids, padded to the recorded size.
-    pq.write_table(table.slice(1, 3), tokens, compression="zstd", use_dictionary=False, write_statistics=False)
-    shorter = tokens.read_bytes()
-    footer = int.from_bytes(shorter[-8:-4], "little") + 8
-    tokens.write_bytes(shorter[:-footer] + bytes(len(content) - len(shorter)) + shorter[-footer:])
-    (wrong,) = first_release(lambda: cli.json(*EVAL))["results"]
-    assert wrong["perplexity"] != right["perplexity"]
-    assert "hidden until a run asks for them again: 1" in cli("verify", status=1).err
-    assert cli.sql("SELECT length FROM perplexity") == [{"length": 8}]
-    for view in ("perplexity_history", "document_nll", "token_nll"):
-        assert cli.sql(f"SELECT DISTINCT score_id FROM {view}") == cli.sql("SELECT score_id FROM perplexity")
-    assert cli.json(*EVAL)["results"][0]["perplexity"] == pytest.approx(right["perplexity"], rel=1e-6)
-    assert len(cli.sql("FROM perplexity")) == len(cli.sql("SELECT DISTINCT score_id FROM token_nll")) == 2
 
 
 def test_a_run_makes_again_all_the_damaged_objects_that_it_reads(project, cli, without_prefect):
@@ -240,7 +184,7 @@ def test_sums_only_takes_cached_per_token_values(project, cli, without_prefect):
     assert longer["nll_sum"] == pytest.approx(cli.json(*EVAL)["results"][0]["nll_sum"], rel=1e-6)
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/x", "https://me:secret@host/x", "file:///x"])
+@pytest.mark.parametrize("url", ["s3://bucket/x", "https://host/x", "file:///x"])
 def test_a_url_is_no_store(tmp_path, monkeypatch, cli, url):
     monkeypatch.chdir(tmp_path)
     work = '[datasets]\nd = "d.txt"\n[models]\nm = "m"\n[[evaluations]]\nmodels = ["m"]\ndata = "d"\n'
@@ -251,5 +195,6 @@ def test_a_url_is_no_store(tmp_path, monkeypatch, cli, url):
             call(Path(url))
     monkeypatch.setenv("LOSSBOOK_STORE", url)
     for message in (*messages, cli.refuses("sql", "FROM perplexity")):
-        assert "must be a folder" in message and "secret" not in message
+        assert "must be a folder" in message
+    assert "sesame" not in cli.refuses(*EVAL, "--store", url.replace("//", "//me:sesame@"))
     assert [path.name for path in tmp_path.iterdir()] == ["lossbook.toml"]

@@ -27,8 +27,6 @@ def command(store: StoreFolder = None, json: Json = False) -> None:
         for damage in verdict.damage:
             print(visible(f"{damage.file}: {damage.problem}"))
         print(f"Checked {verdict.checked:,} files: {len(verdict.damage) or 'none'} damaged or missing.")
-    for note in verdict.notes:
-        complain(note, label="note")
     if verdict.damage:
         complain(
             f"Damaged files are now in {found.root / 'damaged'}. The next run rebuilds what it needs.", label="note"

@@ -21,7 +21,6 @@ from lossbook.tasks.engines.transformers.accounting import account, apply_attn_f
 from lossbook.tasks.engines.transformers.devices import is_out_of_memory, require_device
 from lossbook.tasks.engines.transformers.placement import attention_kernels, placement
 from lossbook.tasks.engines.transformers.quiet import quiet
-from lossbook.tasks.engines.transformers.weight_files import shards
 
 ONE_THREAD = "HF_DEACTIVATE_ASYNC_LOAD"
 REPORTING = {"output_loading_info": True, "ignore_mismatched_sizes": True}
@@ -46,28 +45,6 @@ def load_model(
     model.load_notes = notes + warning_notes(checkpoint, warnings)
     loaded: torch.nn.Module = model.eval().requires_grad_(False)
     return loaded
-
-
-def check_checkpoint(checkpoint: Checkpoint) -> None:
-    """Raise if transformers alone would leave tensors or settings unused. Only the names of the weights are read."""
-    from transformers.modeling_utils import load_state_dict
-
-    with _loading(checkpoint):
-        if checkpoint.adapter:
-            adapters.adapter_config(checkpoint)
-        config, folder = _config(checkpoint), Path(checkpoint.folder)
-        first = getattr(config, "transformers_weights", "model.safetensors").removesuffix(".index.json")
-        tensors: dict[str, torch.Tensor] = {}
-        for path in shards(folder, first) or shards(folder, "pytorch_model.bin"):
-            tensors |= load_state_dict(str(path), map_location="meta")
-        tensors = quantizers.as_if_plain(config, tensors)
-        with torch.device("meta"):
-            kind = type(_auto_class(config).from_config(copy.deepcopy(config), **_trust(checkpoint)))
-        config = config if isinstance(config, kind.config_class or object) else config.get_text_config()
-        model, report = kind.from_pretrained(
-            None, config=config, state_dict=tensors, device_map="meta", use_kernels=False, **REPORTING
-        )
-        account(checkpoint, model, report | {"mismatched_keys": []})  # A packed weight has another shape.
 
 
 @contextlib.contextmanager

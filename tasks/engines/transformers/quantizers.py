@@ -4,7 +4,6 @@ Importing this imports nothing heavy.
 """
 
 import importlib.util
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -26,9 +25,6 @@ PACKAGES = {
 # transformers runs these with kernels from the Hub. It can dequantize the first kind instead.
 DEQUANTIZABLE = ("fp8", "mxfp8", "mxfp4", "metal")
 KERNELS_ONLY = ("fbgemm_fp8", "eetq", "nvfp4")
-# The layers of these cannot be built without a real device. Beside each packed weight they keep these tensors.
-NEED_A_DEVICE = ("gptq", "awq", "auto-round", "bitsandbytes")
-BESIDE_A_WEIGHT = re.compile(r"\.(?:qzeros|scales|g_idx|SCB|weight_format|weight\..+)$")
 
 
 class HubKernelError(FileNotFoundError):
@@ -76,16 +72,6 @@ def check_dequantized(checkpoint: Checkpoint, config: Any, model: Any) -> list[s
             "kernels. Drop --allow-hub-kernels to score it with its weights dequantized."
         )
     return []
-
-
-def as_if_plain(config: Any, tensors: dict[str, Any]) -> dict[str, Any]:
-    """For checking names alone: drop such a quantizer from `config`, and name the tensors as a plain model's."""
-    settings = getattr(_holder(config), "quantization_config", None)
-    if not settings or settings.get("quant_method", "bitsandbytes") not in NEED_A_DEVICE:
-        return tensors
-    del _holder(config).quantization_config
-    kept = {name: tensor for name, tensor in tensors.items() if not BESIDE_A_WEIGHT.search(name)}
-    return {re.sub(r"\.qweight$", ".weight", name): tensor.float() for name, tensor in kept.items()}
 
 
 def _holder(config: Any) -> Any:

@@ -26,11 +26,9 @@ def test_results_from_rounded_logits_miss_and_float32_ones_hit(project, cli, mon
         ("eval", "alpha", *DATA, "--dtype", "float16"),
         ("compare", "beta", "alpha", *DATA, "--reference-dtype", "bfloat16"),
     ]
-    with monkeypatch.context() as patch:  # the keys of the first release
+    with monkeypatch.context() as patch:  # keys that do not say how logits are computed
         patch.setattr("lossbook.tasks.models.engines.transformers.engine_spec", lambda *_: DEFAULT_ENGINE)
         before = [cli.json(*command)["results"][0] for command in commands]
-    marked = [["round logits" in text for text in row["warnings"]] for row in before]
-    assert marked == [[], [True], [False, True]] and before[2]["warnings"][1].startswith("beta was scored")
     after = [cli.json(*command) for command in commands]
     assert not any(row["warnings"] for row in cli.sql("FROM perplexity"))
     assert [done["steps"]["computed"] > 0 for done in after] == [False, True, True]

@@ -148,12 +148,10 @@ def test_what_gc_took_before_the_push_is_not_promised_by_a_query(team, cli, capl
     assert cli.json("pull", "team", *NEW)["objects"] and cli.sql("FROM token_nll LIMIT 1", *NEW)
 
 
-def test_an_old_comparison_gets_its_intervals_when_its_objects_follow_a_light_pull(tmp_path, monkeypatch, cli):
+def test_an_old_comparison_has_its_intervals_after_a_light_pull(tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("LOSSBOOK_HOME", str(tmp_path / "home"))  # which would remember them
     cli("push", "team", "--store", shutil.copytree(Path(__file__).parents[2] / "store" / "format-1", "old"))
-    for more in (["--light"], []):
-        cli("pull", "team", *NEW, *more)
+    cli("pull", "team", *NEW, "--light")
     (row,) = cli.sql("FROM comparisons", *NEW)
     assert row["kl_low"] < row["kl_mean"] < row["kl_high"]
 

@@ -33,24 +33,19 @@ def as_gguf(folder, name):
     )
 
 
-def score_unchecked(cli, monkeypatch, model):
-    """Leave a result under the plain key, as a store of the first release holds."""
+def score_under_the_plain_key(cli, monkeypatch, model):
     with monkeypatch.context() as patch:
         patch.setattr("lossbook.tasks.models.engines.transformers.engine_spec", lambda *_: DEFAULT_ENGINE)
-        patch.setattr(load, "account", lambda *_: [])
         return cli.json("eval", model, *STORY)["results"][0]
 
 
-def test_an_unchecked_result_is_served_only_if_nothing_was_left_out(project, cli, monkeypatch):
+def test_a_spare_head_is_noted_on_hits_too_and_a_tensor_that_would_be_left_out_is_refused(project, cli, monkeypatch):
     add(project / "alpha", {"v_head.summary.weight": torch.ones(1, 32)})
     add(project / "beta", {"model.layers.0.mlp.up_proj.weight_scale": torch.ones(1)})
-    old = score_unchecked(cli, monkeypatch, "alpha")
-    score_unchecked(cli, monkeypatch, "beta")
+    cli("eval", "alpha", *STORY)
     assert "up_proj.weight_scale" in cli.refuses("eval", "beta", *STORY)
     monkeypatch.setattr(load, "load_model", None)
-    again = cli("eval", "alpha", *STORY, "--json")
-    assert json.loads(again.out)["results"][0]["score_id"] == old["score_id"]
-    assert "value or reward head" in again.err
+    assert "value or reward head" in cli("eval", "alpha", *STORY).err
 
 
 def test_a_note_from_loading_is_shown_with_the_name_on_cached_runs_too(project, cli):
@@ -71,7 +66,7 @@ def test_a_gguf_with_scaled_rope_and_a_padded_vocabulary_equals_its_original(pro
     tokenizer = AutoTokenizer.from_pretrained("alpha")
     tiny.make_model(project / "padded", tokenizer=tokenizer, vocab_size=len(tokenizer) + 30, rope_parameters=LINEAR)
     as_gguf("padded", "padded.gguf")
-    old = score_unchecked(cli, monkeypatch, "padded.gguf")
+    old = score_under_the_plain_key(cli, monkeypatch, "padded.gguf")
     assert cli.json("eval", "padded.gguf", *STORY)["results"][0]["score_id"] != old["score_id"]
     for pair in (("padded", "padded.gguf"), ("padded.gguf", "padded")):
         (row,) = cli.json("compare", *pair, *STORY)["results"]
@@ -93,7 +88,7 @@ def test_leave_for_hub_kernels_and_dequantized_fp8_are_keyed(project, cli, monke
     plain, allowed = (cli.json("eval", "alpha", *STORY, *flag)["results"][0] for flag in ([], ["--allow-hub-kernels"]))
     assert plain["score_id"] != allowed["score_id"]
     configure(project / "beta", quantization_config={"quant_method": "fp8"})
-    old, new = score_unchecked(cli, monkeypatch, "beta"), cli("eval", "beta", *STORY, "--json")
+    old, new = score_under_the_plain_key(cli, monkeypatch, "beta"), cli("eval", "beta", *STORY, "--json")
     assert json.loads(new.out)["results"][0]["score_id"] != old["score_id"]
     assert "beta: Its fp8 weights were dequantized" in new.err
 

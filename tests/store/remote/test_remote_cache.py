@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +15,7 @@ from lossbook import InputError
 from lossbook.store import journal
 from lossbook.store.cache import Cache
 from lossbook.store.folder import GoneError, Store
-from lossbook.store.records import all_records, doubt_mark
+from lossbook.store.records import all_records
 from lossbook.store.remote import cache, files, objects, records
 from lossbook.store.remote.cache import RemoteCache
 from lossbook.store.remote.files import Remote
@@ -173,14 +172,12 @@ def test_a_malformed_run_is_refused(ours, theirs, team, change):
     assert len(pulled(ours, team).damaged) == 1 and not list(journal.names(ours, "runs"))
 
 
-def test_damaged_and_doubted_results_stay_at_home_with_what_rests_on_them(ours, team):
-    (damaged,), (doubted,), (sound,) = (do(ours, spell(text=text)) for text in ("one", "two", "six"))
-    do(ours, shout(texts=[doubted.output]))
+def test_a_damaged_result_stays_at_home(ours, team):
+    (damaged,), (sound,) = (do(ours, spell(text=text)) for text in ("one", "six"))
     (path := ours.root / damaged.output.file).unlink()
     path.write_text("uno")
-    doubt_mark(ours, next(name for name in journal.names(ours, "records") if doubted.id in name)).touch()
     done = pushed(ours, team)
-    assert done.damaged == [damaged.output.file] and "3 records stay here" in done.notes[-1]
+    assert done.damaged == [damaged.output.file] and "1 records stay here" in done.notes[-1]
     assert [json.loads(path.read_bytes())["key"] for path in team.glob("records/*/*/*")] == [sound.key]
     assert list(team.glob("objects/*/*/*")) == [team / sound.output.file]
 
@@ -225,14 +222,6 @@ def test_weights_go_only_when_asked(ours, theirs, team, monkeypatch):
     reader.remote.fetch(next(all_records(third)).made)
     assert "push --weights" in reader.remote.warnings[0]
     assert pushed(theirs, team, weights=True).objects == pulled(ours, team).objects == 1
-
-
-def test_a_store_of_the_first_release_goes_through_whole(ours, team, tmp_path):
-    old = Store(shutil.copytree(Path(__file__).parents[1] / "format-1", tmp_path / "old")).create()
-    assert not pushed(old, team, weights=True).damaged and not pulled(ours, team).damaged
-    assert {one.id for one in all_records(ours)} == {one.id for one in all_records(old)}
-    assert len(list(journal.names(ours, "runs"))) == len(list(journal.names(old, "runs")))
-    assert (done := pulled(old, team)).runs == done.records == pushed(ours, team).runs == 0
 
 
 def test_a_newer_format_and_a_store_are_refused(ours, theirs, team):

@@ -13,11 +13,9 @@ from transformers.integrations import hub_kernels
 from lossbook.store.errors import InputError
 from lossbook.tasks.engines.checkpoint import Checkpoint
 from lossbook.tasks.engines.scorer import DEFAULT_ENGINE
-from lossbook.tasks.engines.transformers import quantizers
 from lossbook.tasks.engines.transformers.engine import Engine
 from lossbook.tasks.engines.transformers.load import load_model
 from lossbook.tasks.engines.transformers.quiet import quiet
-from lossbook.tasks.models import accounted
 from lossbook.tasks.models.engines.transformers import engine_spec
 from lossbook.tasks.models.locate import locate_model
 
@@ -40,7 +38,7 @@ def locate(folder):
     return locate_model(str(folder), base=folder)
 
 
-def old_results_stand(folder):
+def has_plain_key(folder):
     return engine_spec(locate(folder)) == DEFAULT_ENGINE
 
 
@@ -69,16 +67,15 @@ def assert_same(loaded, original, ids=IDS, lengths=(40, 9, 3)):
         ({"rope_parameters": {"rope_type": "linear", "factor": 2.0, "attn_factor": 0.9}}, "attn_factor = 0.9"),
     ],
 )
-def test_what_would_be_ignored_is_named_in_a_refusal_and_old_results_do_not_stand(tmp_path, changes, message):
+def test_what_would_be_ignored_is_named_in_a_refusal(tmp_path, changes, message):
     with pytest.raises(InputError, match=message):
         load(save(tmp_path, **changes))
-    assert not old_results_stand(tmp_path)
 
 
 @pytest.mark.parametrize("family", ["llama", "granite"])
 def test_a_window_that_the_architecture_lacks_is_no_fault_in_itself(tmp_path, family):
     assert locate(save(tmp_path, build(family), sliding_window=40)).unread_window == 40
-    assert old_results_stand(tmp_path) and assert_same(load(tmp_path), build(family)) == []
+    assert has_plain_key(tmp_path) and assert_same(load(tmp_path), build(family)) == []
 
 
 def test_such_a_window_is_refused_only_beyond_its_length(project, cli, without_prefect):
@@ -98,7 +95,7 @@ def test_such_a_window_is_refused_only_beyond_its_length(project, cli, without_p
     ],
 )
 def test_a_setting_that_is_built_in_or_left_over_from_another_scaling_is_no_fault(tmp_path, family, changes):
-    assert locate(save(tmp_path, build(family), **changes)).unread_window is None and old_results_stand(tmp_path)
+    assert locate(save(tmp_path, build(family), **changes)).unread_window is None and has_plain_key(tmp_path)
     assert assert_same(load(tmp_path), build(family)) == []
 
 
@@ -106,7 +103,7 @@ def test_yarns_attn_factor_multiplies_its_attention_scale(tmp_path):
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
     original = build(rope_parameters=yarn | {"attention_factor": 1.0})
     save(tmp_path, original, rope_parameters=yarn | {"attn_factor": 0.8782488562869419})
-    assert "attn_factor" in assert_same(load(tmp_path), original)[0] and not old_results_stand(tmp_path)
+    assert "attn_factor" in assert_same(load(tmp_path), original)[0] and not has_plain_key(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -125,27 +122,16 @@ def test_a_harmless_extra_gets_one_note_and_changes_nothing(tmp_path, name, chan
     save(tmp_path, tensors={name: torch.zeros(4)}, **changes)
     (said,) = [*locate(tmp_path).notes, *assert_same(load(tmp_path), build())]
     assert note in said and name in said
-    assert old_results_stand(tmp_path)
+    assert has_plain_key(tmp_path)
 
 
-@pytest.mark.parametrize("family", [*accounted.LAYOUTS, "mixtral", "granite", "opt"])
-def test_a_clean_checkpoint_has_no_notes_and_its_old_results_stand(tmp_path, family):
+@pytest.mark.parametrize(
+    "family",
+    ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "mixtral", "granite", "opt"],
+)
+def test_a_clean_checkpoint_has_no_notes_and_the_plain_key(tmp_path, family):
     model = locate(save(tmp_path, build(family)))
-    assert model.accounted is (True if family in accounted.LAYOUTS else None)
-    assert accounted.passes_check(Checkpoint("tiny", str(tmp_path)), model.digest, ())
-    assert not model.notes and not load(tmp_path).load_notes
-
-
-@pytest.mark.parametrize(("layers", "stand"), [(2, True), (1, False)])
-def test_a_gptq_checkpoint_is_checked_without_building_its_quantized_layers(tmp_path, monkeypatch, layers, stand):
-    monkeypatch.setitem(quantizers.PACKAGES, "gptq", {})
-    save(tmp_path, quantization_config={"quant_method": "gptq", "bits": 4}, num_hidden_layers=layers)
-    tensors = {name: one.clone() for name, one in load_file(tmp_path / "model.safetensors").items()}
-    for name in [name.removesuffix("weight") for name in tensors if "_proj" in name]:
-        del tensors[name + "weight"]
-        tensors |= {name + part: torch.ones(4, dtype=torch.int32) for part in ("qweight", "qzeros", "scales", "g_idx")}
-    save_file(tensors, tmp_path / "model.safetensors")
-    assert old_results_stand(tmp_path) is stand
+    assert not model.notes and not load(tmp_path).load_notes and has_plain_key(tmp_path)
 
 
 def test_a_warning_of_transformers_becomes_a_note_each_time(tmp_path):
@@ -231,7 +217,7 @@ def test_a_vision_language_model_is_scored_on_text(tmp_path, kind, text, vision)
     files = locate(save(tmp_path, model))
     assert files.context == 64 and "vision" in files.notes[0]
     assert assert_same(load(tmp_path), model) == []
-    assert old_results_stand(tmp_path)
+    assert has_plain_key(tmp_path)
 
 
 def lora(folder, rows, *, tied=False, save_rows=False, **settings):
@@ -274,9 +260,7 @@ def test_an_adapter_with_a_setting_that_would_not_be_applied_is_refused(tmp_path
     lora(tmp_path, IDS)
     path = tmp_path / "lora" / "adapter_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"base_model_name_or_path": "base"}))
-    assert locate(tmp_path / "lora").accounted
     path.write_text(json.dumps(json.loads(path.read_text()) | setting))
-    assert not locate(tmp_path / "lora").accounted
     with pytest.raises(InputError, match=next(iter(setting))):
         load(tmp_path / "base", adapter=str(tmp_path / "lora"))
 
