@@ -31,7 +31,7 @@ STORAGE = {"storage_compatibility_version": "v1.0.0", "default_block_size": "163
 
 def hide_progress(connection: duckdb.DuckDBPyConnection) -> None:
     """In a notebook without ipywidgets the bar is off already, and DuckDB refuses to set it."""
-    if connection.execute("SELECT current_setting('enable_progress_bar')").fetchone() == (True,):
+    if connection.execute("SELECT current_setting('enable_progress_bar')").fetchall() == [(True,)]:
         connection.execute("SET enable_progress_bar = false")
 
 

@@ -75,7 +75,8 @@ def _rows(connection: Connection, entries: dict[int, Entry]) -> list[Result]:
         figures = {name: value for name, value in metric.row.items() if name not in ("score_id", "metric")}
         if figures["breakdown"] is None:
             del figures["breakdown"]
-        by_slot[metric.entry.body["result"]].row.setdefault("metrics", {})[metric.row["metric"]] = figures
+        known = by_slot[metric.entry.body["result"]].row.setdefault("metrics", {})
+        known[metric.row["metric"]] = known.get(metric.row["metric"], {}) | figures
     return [result for result in results if result.entry.kind != "metric"]
 
 

@@ -9,6 +9,8 @@ from lossbook.catalog.results import current_bodies
 from lossbook.store.cache import Cache
 from lossbook.store.steps import Call
 
+STATES = ("due", "waiting", "failed", "cached")
+
 
 @dataclass
 class JobProgress:
@@ -45,7 +47,15 @@ class PlannedJob:
     steps: list[PlannedStep]  # up to the first that is missing
 
 
-def plan_of(jobs: Sequence[JobProgress], cache: Cache) -> Iterator[PlannedJob]:
+def plan_of(jobs: Sequence[JobProgress], cache: Cache) -> list[PlannedJob]:
+    """A pipeline may ask for one thing twice, as a score and again as a reference. The one with more to do stands."""
+    found: dict[str, PlannedJob] = {}
+    for job in _planned(jobs, cache):
+        found[job.job] = min(found.get(job.job, job), job, key=lambda one: STATES.index(one.state))
+    return list(found.values())
+
+
+def _planned(jobs: Sequence[JobProgress], cache: Cache) -> Iterator[PlannedJob]:
     last = current_bodies(cache.store, [job.slot for job in jobs if job.slot and job.misses])
     counted: set[str] = set()  # a step that an earlier job would run is shared, and counts once
     makers: dict[tuple[str | None, str], str] = {}  # the first job that stopped at a step, on its way to a row

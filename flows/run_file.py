@@ -57,7 +57,7 @@ class RunWriter:
 
     def dry_run(self) -> Outcome:
         run = self._run
-        plan = list(plan_of(run.done.jobs, run.cache))
+        plan = plan_of(run.done.jobs, run.cache)
         return Outcome(
             command=self._command,
             run_id=run.cache.run_id,

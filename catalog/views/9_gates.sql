@@ -1,6 +1,6 @@
 -- A gate or a metric belongs to a result, and is shown for as long as that result is current, under its names.
 CREATE VIEW internal.of_results AS
-SELECT e.entry_id, r.body ->> 'model' AS model, r.given ->> 'model' AS given_model,
+SELECT e.entry_id, r.entry_id AS result_id, r.body ->> 'model' AS model, r.given ->> 'model' AS given_model,
     r.body ->> 'model_digest' AS model_digest, r.body ->> 'dataset' AS dataset, r.body ->> 'reference' AS reference,
     r.experiment, r.training_step AS step
 FROM internal.entries e JOIN internal.entries r ON r.slot = (e.body ->> 'result') AND r.score_id = e.score_id
@@ -26,7 +26,8 @@ FROM internal.entries e JOIN internal.records r USING (record_id) WHERE e.kind =
 
 CREATE VIEW metrics AS
 SELECT score_id, model, dataset, experiment, step, metric, expression, tokens, value, low, high, reference, model_digest
-FROM internal.metric_rows JOIN internal.of_results USING (entry_id);
+FROM internal.metric_rows JOIN internal.of_results USING (entry_id)
+QUALIFY row_number() OVER (PARTITION BY result_id, metric ORDER BY run_at DESC) = 1;
 
 -- `key` is what an acceptance settles (see flows/verdicts.py). A model that cannot be scored has failed its gate.
 CREATE VIEW internal.gate_rows AS
@@ -39,7 +40,7 @@ WITH outcomes AS (
         FROM internal.entries WHERE kind = 'gate'
     )
 ), judged AS (
-    SELECT DISTINCT ON (key, score_id, model, dataset, reference) * EXCLUDE (entry_id, first_at, experiment, step)
+    SELECT DISTINCT ON (key, result_id) * EXCLUDE (entry_id, first_at, experiment, step)
     FROM outcomes JOIN internal.of_results USING (entry_id) ORDER BY run_at DESC
 )
 SELECT * EXCLUDE (passed, reason), CASE WHEN NOT passed THEN reason END AS reason,

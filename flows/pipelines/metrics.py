@@ -58,7 +58,7 @@ def measured(
         with _naming(name, data):
             record = run.step(of_score(tokens=score.pieces[0], kl=kl, expression=expression))
         body = belonging_to(result) | {"metric": name}
-        slot, cached = digest_of(["metric", body]), run.is_hit(record)
+        slot, cached = digest_of(["metric", body, options.get("by")]), run.is_hit(record)
         run.add(Entry(kind="metric", slot=slot, digest=result.digest, record_id=record.id, cached=cached, body=body))
         facts[name] = record.facts
     return facts

@@ -163,7 +163,9 @@ class _Watch:
                     if first or (run.state.id in self._suspects and not starting):
                         mark_crashed(client, run)
                     suspects.add(run.state.id)
-                if crashes := crashes_since(client, deployment.id, self._since):
+                # Stopping `serve` ends its runs as crashed too, and then nobody is left to tell of that.
+                until = datetime.now(UTC) - timedelta(seconds=2 * POLL_SECONDS)
+                if crashes := [one for one in crashes_since(client, deployment.id, self._since) if one < until]:
                     self._since = max(crashes)
                     self._alerts.tell([KILLED], is_whole=False)
         self._suspects = suspects
