@@ -27,6 +27,7 @@ def home(tmp_path_factory):
     ]:
         del os.environ[name]
     os.environ |= {"LOSSBOOK_HOME": str(folder), "PREFECT_HOME": str(folder / "prefect"), "DO_NOT_TRACK": "1"}
+    os.environ["LOSSBOOK_BACKEND"] = "direct"  # see `as_flow`
     yield folder
     if any(folder.glob("server-*")):
         from lossbook.flows.backends import server
@@ -136,12 +137,6 @@ def cli(capsys):
 
 
 @pytest.fixture
-def as_flow():
-    """For a test that wants Prefect, in a file that goes without."""
-
-
-@pytest.fixture
-def without_prefect(request, monkeypatch):
-    """Steps are computed as ever, but not as tasks of a flow, which costs a second."""
-    if "as_flow" not in request.fixturenames:
-        monkeypatch.setenv("LOSSBOOK_BACKEND", "direct")
+def as_flow(monkeypatch):
+    """Compute as users do, in a flow on the local server. It costs a second a command, so other tests go without."""
+    monkeypatch.delenv("LOSSBOOK_BACKEND")

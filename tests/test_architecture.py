@@ -54,7 +54,7 @@ def examples():
     del PROTOCOLS["tails"], steps.STEPS["count_ids"]
 
 
-def test_the_added_protocol_reader_step_and_command_work(project, cli, capsys, examples, without_prefect):
+def test_the_added_protocol_reader_step_and_command_work(project, cli, capsys, examples):
     (row,) = cli.json("eval", "alpha", "--data", "story.txt", "--protocol", "tails", "--length", 8)["results"]
     assert row["tokens"] == 7
     assert len(list(examples["line_rows"](Path("docs.jsonl"), "docs"))) == 12

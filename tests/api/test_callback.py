@@ -21,7 +21,6 @@ from lossbook.api import callback
 
 import tiny
 
-pytestmark = pytest.mark.usefixtures("without_prefect")
 TEXTS = [tiny.prose(20, seed) for seed in range(4)]
 CURVE = "SELECT experiment, step, perplexity FROM perplexity ORDER BY ALL"
 

@@ -18,7 +18,6 @@ from lossbook.tasks.sources.rows import read_rows
 
 import tiny
 
-pytestmark = pytest.mark.usefixtures("without_prefect")
 ROWS = [{"text": tiny.prose(9, n) if n else None, "domain": "ab"[n % 2], "ids": [n, 1]} for n in range(5)]
 
 

@@ -12,6 +12,8 @@ from lossbook.tasks.calibration.recipe import Part
 from lossbook.tasks.models import loaded
 from lossbook.tasks.sources.options import Reading
 
+pytestmark = pytest.mark.usefixtures("as_flow")
+
 
 @pytest.fixture
 def loads(monkeypatch):
@@ -36,7 +38,7 @@ def test_a_session_holds_its_store_the_server_and_its_models(project, loads, mon
     assert not (project / ".lossbook").exists()
 
 
-def test_a_session_loads_changed_files_again_and_keeps_one_large_model(project, loads, monkeypatch, without_prefect):
+def test_a_session_loads_changed_files_again_and_keeps_one_large_model(project, loads, monkeypatch):
     monkeypatch.setattr("lossbook.api.session.MAX_MODEL_BYTES", 1000)
     with lossbook.Session() as session:
         old = session.evaluate("alpha", "story.txt")

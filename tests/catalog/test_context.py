@@ -11,7 +11,7 @@ import tiny
 CASES = [{"protocol": "strided", "stride": 5}, {"protocol": "llamacpp"}, {"protocol": "rolling"}]
 
 
-def test_context_is_a_tokens_place_in_its_window_also_after_gc(project, without_prefect):
+def test_context_is_a_tokens_place_in_its_window_also_after_gc(project):
     texts = [tiny.prose(20), "", "<s>" + tiny.prose(15, 1), "a cat"]
     with lossbook.Session() as session:
         ids = [session.evaluate("alpha", texts, length=13, **case).score_id for case in CASES]

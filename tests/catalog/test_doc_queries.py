@@ -89,7 +89,7 @@ def paired(*how):
 
 
 @pytest.fixture
-def ask(tmp_path, monkeypatch, without_prefect, cli):
+def ask(tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
     shared = tiny.make_tokenizer()
     for seed, name in enumerate((GPT, PYTHIA, SMOL, W4, "draft")):

@@ -9,7 +9,6 @@ import lossbook
 from lossbook.catalog.experiments import checkpoint_of
 from lossbook.store import journal
 
-pytestmark = pytest.mark.usefixtures("without_prefect")
 CURVES = "SELECT experiment, step, model FROM perplexity ORDER BY ALL"
 FORMAT_1 = Path(__file__).parents[1] / "store" / "format-1"
 

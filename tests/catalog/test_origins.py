@@ -3,13 +3,10 @@
 import shutil
 from pathlib import Path
 
-import pytest
-
 import lossbook
 
 import tiny
 
-pytestmark = pytest.mark.usefixtures("without_prefect")
 ROWS = "SELECT model, dataset, origin FROM perplexity ORDER BY ALL"
 
 

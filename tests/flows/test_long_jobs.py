@@ -15,7 +15,7 @@ from lossbook.tasks.tokenization import chunks
 
 import tiny
 
-pytestmark = pytest.mark.usefixtures("long_text", "without_prefect")
+pytestmark = pytest.mark.usefixtures("long_text")
 DATA = ("--data", "long.jsonl", "--length", 32, "--shard-tokens", 64)
 
 

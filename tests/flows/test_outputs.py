@@ -91,7 +91,7 @@ def test_the_out_of_a_command_is_held_to_the_same(linked, cli):
     assert "read as data of *.jsonl" in cli.refuses(*filtering)
 
 
-def test_a_report_spares_the_projects_inputs_and_those_of_earlier_commands(linked, cli, without_prefect):
+def test_a_report_spares_the_projects_inputs_and_those_of_earlier_commands(linked, cli):
     (linked / "page.html").write_text("A page of text. " * 20)
     cli("eval", "beta", "--data", "page.html", "--limit", 1, "--length", 8)
     os.link(".lossbook/store.json", "marker.html")

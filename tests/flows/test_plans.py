@@ -14,8 +14,6 @@ from lossbook.tasks.engines.scorer import EngineSpec
 
 import tiny
 
-pytestmark = pytest.mark.usefixtures("without_prefect")
-
 RECIPE = """length = 8
 [[part]]
 source = "docs.jsonl"

@@ -84,7 +84,6 @@ def draws():
 
 
 @pytest.mark.parametrize("caller", ["main", "background"])
-@pytest.mark.usefixtures("without_prefect")
 def test_what_another_thread_does_during_a_call_stays(project, monkeypatch, caller):
     loading, changed, drawn = threading.Event(), threading.Event(), []
     handler, logger, real_load = logging.NullHandler(), logging.getLogger("mine"), load._load

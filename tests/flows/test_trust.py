@@ -11,7 +11,6 @@ from lossbook.flows import trust
 from lossbook.flows.project import file
 from lossbook.tasks.calibration.recipe import Part, Recipe
 
-pytestmark = pytest.mark.usefixtures("without_prefect")
 BASE = """datasets.story = "story.txt"
 models.a = "alpha"
 evaluations = [{ data = "story", limit = 1 }]

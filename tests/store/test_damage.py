@@ -56,7 +56,7 @@ def test_a_step_commits_nothing_from_bytes_that_went_bad_before_or_during_its_re
     assert Cache(store, "run").find(call) is None
 
 
-def test_a_run_makes_again_all_the_damaged_objects_that_it_reads(project, cli, without_prefect):
+def test_a_run_makes_again_all_the_damaged_objects_that_it_reads(project, cli):
     compare = ("compare", "alpha", "beta", *EVAL[2:])
     (right,) = cli.json(*compare, "--store", "clean")["results"]
     cli("compare", "alpha", "alpha", *EVAL[2:], "--name", "itself")
@@ -77,7 +77,7 @@ def test_a_run_makes_again_all_the_damaged_objects_that_it_reads(project, cli, w
         (("trace", *EVAL[1:6], "--json"), "trace"),
     ],
 )
-def test_what_is_handed_out_is_checked(project, cli, without_prefect, command, kind):
+def test_what_is_handed_out_is_checked(project, cli, command, kind):
     def result():
         ran = cli(*command)
         if "--out" not in command:
@@ -92,7 +92,7 @@ def test_what_is_handed_out_is_checked(project, cli, without_prefect, command, k
     assert again == right and "A damaged file was set aside" in notes
 
 
-def test_a_calibration_set_keeps_its_ids_whatever_becomes_of_its_file(project, cli, without_prefect):
+def test_a_calibration_set_keeps_its_ids_whatever_becomes_of_its_file(project, cli):
     Path("recipe.toml").write_text('length = 8\nrows = 4\n[[part]]\nname = "story"\nsource = "story.txt"\n')
     found = lossbook.calibrate("recipe.toml", "alpha")
     ids, content = found.lists(), found.path.read_bytes()
@@ -103,7 +103,7 @@ def test_a_calibration_set_keeps_its_ids_whatever_becomes_of_its_file(project, c
     assert lossbook.calibrate("recipe.toml", "alpha").lists() == ids
 
 
-def test_queries_and_reports_never_read_a_damaged_file(project, cli, without_prefect, caplog, monkeypatch):
+def test_queries_and_reports_never_read_a_damaged_file(project, cli, caplog, monkeypatch):
     monkeypatch.setattr(verify, "SETTLE_SECONDS", -1)
     cli(*EVAL)
     right = cli.sql("FROM token_nll ORDER BY ALL")
@@ -120,7 +120,7 @@ def test_queries_and_reports_never_read_a_damaged_file(project, cli, without_pre
         assert cli.sql("FROM token_nll ORDER BY ALL") == right
 
 
-def test_a_record_that_goes_bad_before_it_is_published_is_made_again(project, cli, without_prefect, monkeypatch):
+def test_a_record_that_goes_bad_before_it_is_published_is_made_again(project, cli, monkeypatch):
     write = cache.write_record
 
     def spoiled_once(store, action, record):
@@ -154,7 +154,7 @@ def test_gc_leaves_what_a_live_run_needs_or_makes_again(store):
     assert [path.name for path in (store.root / "locks").iterdir()] == ["gc"]
 
 
-def test_gc_after_every_step_and_look_up_fails_no_run(project, cli, without_prefect, monkeypatch):
+def test_gc_after_every_step_and_look_up_fails_no_run(project, cli, monkeypatch):
     cli(*EVAL, "--out", "right.parquet")
     need = Store.need
 
@@ -169,7 +169,7 @@ def test_gc_after_every_step_and_look_up_fails_no_run(project, cli, without_pref
     cli("verify")
 
 
-def test_sums_only_takes_cached_per_token_values(project, cli, without_prefect):
+def test_sums_only_takes_cached_per_token_values(project, cli):
     (full,) = cli.json(*EVAL)["results"]
     shutil.copytree(".lossbook", "copy")
     cli("gc", "--older-than", 0, "--per-token")

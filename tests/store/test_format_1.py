@@ -33,7 +33,7 @@ def test_it_opens_whole(old_store, cli):
         assert cli.sql(query) == expected, query
 
 
-def test_new_weights_replace_one_of_its_rows(old_store, tmp_path, cli, without_prefect):
+def test_new_weights_replace_one_of_its_rows(old_store, tmp_path, cli):
     write_inputs(tmp_path)
     command, query = (
         [*COMMANDS[3].split(), "--reuse-across-versions"],
@@ -46,7 +46,7 @@ def test_new_weights_replace_one_of_its_rows(old_store, tmp_path, cli, without_p
     assert cli.sql("SELECT score_id FROM perplexity WHERE protocol = 'blocks'") == [{"score_id": result["score_id"]}]
 
 
-def test_its_scores_are_computed_again_and_keep_their_ids(old_store, tmp_path, cli, without_prefect):
+def test_its_scores_are_computed_again_and_keep_their_ids(old_store, tmp_path, cli):
     write_inputs(tmp_path)
     commands = [[*one.split(), "--reuse-across-versions"] for one in COMMANDS if not one.startswith("register")]
     old, scores = {record.id for record in all_records(Store.find())}, cli.sql(SCORES)

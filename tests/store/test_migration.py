@@ -166,7 +166,7 @@ def test_a_run_that_was_written_again_is_still_the_same_run_everywhere(tmp_path,
     assert ask(Store(tmp_path / "third")) == ask(ours)
 
 
-def test_reading_through_an_old_remote_takes_what_is_right_and_no_more(tmp_path, monkeypatch, cli, without_prefect):
+def test_reading_through_an_old_remote_takes_what_is_right_and_no_more(tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
     write_inputs(tmp_path)
     command = ["eval", "one", *COMMANDS[2].split()[3:], "--reuse-across-versions", "--dry-run"]

@@ -26,8 +26,6 @@ from lossbook.tasks.steps.tokenizer_check import check_tokenizer
 
 from scenario import COMMANDS, write_inputs
 
-pytestmark = pytest.mark.usefixtures("without_prefect")
-
 PINS = Path(__file__).with_name("pinned_steps.json")
 # What a model computes agrees only within a tolerance, so it is pinned by the size of its numbers.
 INEXACT = {"losses": "nll_sum", "score": "nll_sum", "divergences": "kl", "comparison": "difference", "trace": "nll"}

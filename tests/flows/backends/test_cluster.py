@@ -12,6 +12,8 @@ from lossbook.flows.backends.direct import Work
 import tiny
 from processes import started, wait_for
 
+pytestmark = pytest.mark.usefixtures("as_flow")
+
 DASK = [sys.executable, "-m", "dask"]
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 EVAL = ("eval", "alpha", "--data", "many.jsonl", "--protocol", "documents", "--shard-tokens", 400)

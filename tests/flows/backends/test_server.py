@@ -18,6 +18,8 @@ import tiny
 from hub_standin import HubStandIn
 from processes import LOSSBOOK, ask_prefect, started, task_runs, wait_for
 
+pytestmark = pytest.mark.usefixtures("as_flow")
+
 EVAL = ("eval", "alpha", "--data", "docs.jsonl", "--protocol", "documents")
 
 

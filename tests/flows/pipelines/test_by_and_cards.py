@@ -16,8 +16,6 @@ from lossbook.tasks.models import loaded
 
 import tiny
 
-pytestmark = pytest.mark.usefixtures("without_prefect")
-
 DOCUMENTS = ("--data", "docs.jsonl", "--protocol", "documents")
 NAMES = [
     "a|b",

@@ -26,8 +26,6 @@ from lossbook.tasks.tokenization.encoder import Encoder
 import tiny
 from hub_standin import HubStandIn
 
-pytestmark = pytest.mark.usefixtures("without_prefect")
-
 MIX = """
 length = 32
 

@@ -18,8 +18,6 @@ from lossbook.tasks.steps.documents import read
 
 import tiny
 
-pytestmark = pytest.mark.usefixtures("without_prefect")
-
 CHAT = [{"role": "user", "content": "the cat"}, {"role": "assistant", "content": "a dog"}]
 CALL = {"id": "c1", "type": "function", "function": {"name": "see", "arguments": '{"a":1,"b":null}'}}
 TOOL = {"type": "function", "function": {"name": "see", "parameters": {"default": None}}}

@@ -11,8 +11,6 @@ from lossbook.tasks.models import loaded
 
 import tiny
 
-pytestmark = pytest.mark.usefixtures("without_prefect")
-
 DATA = ("--data", "story.txt", "--length", 32, "--limit", 4, "--shard-tokens", 64)
 
 

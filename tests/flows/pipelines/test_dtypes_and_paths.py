@@ -12,7 +12,6 @@ from lossbook.tasks.engines import softmax
 from lossbook.tasks.engines.scorer import DEFAULT_ENGINE
 from lossbook.tasks.models import placement
 
-pytestmark = pytest.mark.usefixtures("without_prefect")
 DATA = ("--data", "story.txt", "--limit", 2)
 
 

@@ -18,8 +18,6 @@ import lossbook
 
 import tiny
 
-pytestmark = pytest.mark.usefixtures("without_prefect")
-
 DOCUMENTS = ("--data", "docs.jsonl", "--protocol", "documents")
 
 

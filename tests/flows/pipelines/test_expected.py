@@ -9,8 +9,6 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-pytestmark = pytest.mark.usefixtures("without_prefect")
-
 FOLDER = os.environ.get("LOSSBOOK_REFERENCE_DATA")
 CASES = json.loads((Path(FOLDER) / "expected.json").read_text()) if FOLDER else []
 

@@ -26,7 +26,6 @@ from lossbook.tasks.sources.row_writer import write_rows
 import tiny
 from input_samples import jsonl, put, source_at
 
-pytestmark = pytest.mark.usefixtures("without_prefect")
 CHAT = [{"role": "user", "content": "the cat"}]
 JUNK = ["", "  ", "{broken", '{"text": null}', '{"text": ""}', '{"text": 5}', '{"n": -1}', '{"text": "a"}']
 JUNK += [json.dumps({"messages": CHAT}), json.dumps({"messages": [{"role": "assistant", "content": 5}]})]

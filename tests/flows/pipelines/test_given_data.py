@@ -8,7 +8,6 @@ from safetensors.numpy import load_file
 
 from lossbook.tasks.models import loaded
 
-pytestmark = pytest.mark.usefixtures("without_prefect")
 BOTH = ("--data", "story.txt", "--data", "docs.jsonl", "--length", 16)
 
 

@@ -23,8 +23,6 @@ import gguf_models
 import tiny
 from gguf_models import write_gguf
 
-pytestmark = pytest.mark.usefixtures("without_prefect")
-
 LLAMA = {"engine": "llama.cpp", "limit": 3}
 ARGS = ("--data", "story.txt", "--limit", 3, "--engine", "llama.cpp")
 

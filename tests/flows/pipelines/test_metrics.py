@@ -9,7 +9,6 @@ from lossbook.tasks.models import loaded
 
 import tiny
 
-pytestmark = pytest.mark.usefixtures("without_prefect")
 DOCS = ("--data", "docs.jsonl", "--protocol", "documents")
 
 

@@ -11,7 +11,6 @@ import lossbook
 from lossbook.store.folder import Store
 from lossbook.store.weights import WEIGHTS
 
-pytestmark = pytest.mark.usefixtures("without_prefect")
 in_ci = pytest.mark.usefixtures("in_ci")
 
 # It cuts each weight to bfloat16, and lets the set change the last one.

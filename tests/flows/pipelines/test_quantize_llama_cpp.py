@@ -24,8 +24,6 @@ from lossbook.tasks.quantizers.llama_cpp import programs as llama
 import tiny
 from gguf_models import write_gguf
 
-pytestmark = pytest.mark.usefixtures("without_prefect")
-
 RECIPE = """length = 32
 [[part]]
 name = "story"

@@ -9,7 +9,6 @@ import lossbook
 
 import tiny
 
-pytestmark = pytest.mark.usefixtures("without_prefect")
 DATA = ("--data", "story.txt", "--limit", 1)
 
 

@@ -1,14 +1,11 @@
 """What a run says about a result stays with that result."""
 
-import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import lossbook
 
 import tiny
-
-pytestmark = pytest.mark.usefixtures("without_prefect")
 
 
 def test_a_warning_is_in_its_own_rows_on_a_cached_run_too(project, cli):

@@ -15,8 +15,6 @@ from lossbook.store.weights import WEIGHTS
 
 import tiny
 
-pytestmark = pytest.mark.usefixtures("without_prefect")
-
 # It scales every weight: by more for the scheme `coarse` and for a set of two rows, and a little by the set's bytes.
 TOOL = """import array, os, shutil, sys, zlib
 base, out, scheme, *rows = sys.argv[1:]

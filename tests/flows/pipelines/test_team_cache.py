@@ -9,8 +9,6 @@ import lossbook
 from lossbook.store.remote.files import Remote
 from lossbook.tasks.models import loaded
 
-pytestmark = pytest.mark.usefixtures("without_prefect")
-
 DATA = ("--data", "docs.jsonl", "--protocol", "documents", "--shard-tokens", 100)
 EVAL, COMPARE = ("eval", "alpha", *DATA), ("compare", "alpha", "beta", *DATA)
 NEW, TEAM = ("--store", "new"), ("--remote", "team")

@@ -18,8 +18,6 @@ from lossbook.tasks.sources.token_rows import read_token_rows
 
 import tiny
 
-pytestmark = pytest.mark.usefixtures("without_prefect")
-
 
 @pytest.fixture(scope="module")
 def tokenizer():

@@ -20,7 +20,7 @@ import lossbook
 import tiny
 from hub_standin import HubStandIn
 
-pytestmark = pytest.mark.usefixtures("project", "without_prefect")
+pytestmark = pytest.mark.usefixtures("project")
 IDS = np.random.default_rng(0).integers(4, 320, 48).tolist()
 DOCUMENTS = [IDS[:20], IDS[20:]]
 MASK = [int(at % 5 > 1) for at in range(48)]

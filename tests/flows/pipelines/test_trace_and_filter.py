@@ -7,8 +7,6 @@ import lossbook
 
 import tiny
 
-pytestmark = pytest.mark.usefixtures("without_prefect")
-
 CHAT = [{"role": "user", "content": "the cat"}, {"role": "assistant", "content": "a dog"}]
 
 

@@ -8,8 +8,6 @@ import pytest
 
 from lossbook.store.folder import Store
 
-pytestmark = pytest.mark.usefixtures("without_prefect")
-
 EVAL = ("eval", "alpha", "--data", "docs.jsonl", "--protocol", "documents", "--shard-tokens", 100)
 COMPARE = ("compare", "alpha", "beta", *EVAL[2:])
 
@@ -105,7 +103,7 @@ def test_a_full_disk_gives_a_clear_message_and_keeps_the_finished_shards(project
     assert steps["cached"] == 4 + 2
 
 
-def test_what_a_killed_filter_left_beside_its_output_is_cleared_by_the_next(project, cli, without_prefect):
+def test_what_a_killed_filter_left_beside_its_output_is_cleared_by_the_next(project, cli):
     command = ["filter", "alpha", "--data", "docs.jsonl", "--max-percentile", "50", "--out", "out/kept.jsonl"]
     cli(*command[:-1], "first.jsonl")
     killed = """

@@ -12,7 +12,6 @@ from lossbook.tasks.engines.transformers import load
 import tiny
 from gguf_models import write_gguf
 
-pytestmark = pytest.mark.usefixtures("without_prefect")
 LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 10_000.0}
 STORY = ("--data", "story.txt", "--limit", "2")
 

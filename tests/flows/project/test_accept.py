@@ -10,7 +10,6 @@ import lossbook
 
 import tiny
 
-pytestmark = pytest.mark.usefixtures("without_prefect")
 PROJECT = """
 datasets.docs = "docs.jsonl"
 models.all = {{ path = "run/*"{more} }}

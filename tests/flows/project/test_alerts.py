@@ -83,7 +83,7 @@ def assert_no_secret(*folders):
         assert SECRET.encode() not in file.read_bytes(), file
 
 
-def test_a_failure_is_told_once_and_so_is_its_end(hook, mail, cli, home, without_prefect):
+def test_a_failure_is_told_once_and_so_is_its_end(hook, mail, cli, home):
     notify = ("--notify", hook.url, "--notify", mail.url)
     cli("run", *notify)
     checkpoint("checkpoint-2", 1.0)
@@ -115,7 +115,7 @@ def test_a_failure_is_told_once_and_so_is_its_end(hook, mail, cli, home, without
     assert_no_secret(".", home)
 
 
-def test_a_message_that_was_not_delivered_goes_with_the_next_run(hook, cli, monkeypatch, without_prefect):
+def test_a_message_that_was_not_delivered_goes_with_the_next_run(hook, cli, monkeypatch):
     monkeypatch.setattr(alerts, "PATIENCE_SECONDS", 2)
     checkpoint("checkpoint-2", 1.0)
     hook.status = 500

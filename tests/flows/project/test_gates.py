@@ -10,8 +10,6 @@ from lossbook.flows.project.pipeline import run_project
 from lossbook.tasks.engines.scorer import UnusableModelError, model_error
 from lossbook.tasks.models import loaded
 
-pytestmark = pytest.mark.usefixtures("without_prefect")
-
 GATE = """
 [datasets]
 story = "story.txt"

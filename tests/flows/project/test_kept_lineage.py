@@ -7,8 +7,6 @@ from lossbook.flows.run_file import RunWriter
 
 import tiny
 
-pytestmark = pytest.mark.usefixtures("without_prefect")
-
 PROJECT = """
 [datasets]
 story = "story.txt"

@@ -50,9 +50,7 @@ def test_a_run_does_everything_once_and_a_new_checkpoint_alone_is_scored(project
     assert cli.json("run", project)["steps"]["computed"] == 0
 
 
-def test_a_failing_model_stops_no_other_and_an_unfinished_one_waits_only_under_a_schedule(
-    project, cli, without_prefect
-):
+def test_a_failing_model_stops_no_other_and_an_unfinished_one_waits_only_under_a_schedule(project, cli):
     write(project, SCORING)
     for name in ("broken", "growing", "no-tokenizer-yet", "whole"):
         shutil.copytree("beta", f"checkpoints/{name}")

@@ -121,9 +121,7 @@ def test_a_push_that_is_cut_off_resumes(programs, tmp_path, monkeypatch, killed)
 
 
 @pytest.mark.parametrize("is_listening", [False, True])
-def test_a_closed_port_and_a_mute_server_cost_one_warning(
-    programs, project, cli, without_prefect, monkeypatch, caplog, is_listening
-):
+def test_a_closed_port_and_a_mute_server_cost_one_warning(programs, project, cli, monkeypatch, caplog, is_listening):
     monkeypatch.setattr(cache, "PATIENCE_SECONDS", 2)
     with socket.create_server(("127.0.0.1", 0)) as mute:
         point_at(monkeypatch, mute.getsockname()[1] if is_listening else free_port())

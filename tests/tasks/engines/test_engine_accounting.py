@@ -78,7 +78,7 @@ def test_a_window_that_the_architecture_lacks_is_no_fault_in_itself(tmp_path, fa
     assert has_plain_key(tmp_path) and assert_same(load(tmp_path), build(family)) == []
 
 
-def test_such_a_window_is_refused_only_beyond_its_length(project, cli, without_prefect):
+def test_such_a_window_is_refused_only_beyond_its_length(project, cli):
     config = project / "alpha" / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"sliding_window": 40}))
     cli("eval", "alpha", "--data", "story.txt", "--length", 40, "--dry-run")

@@ -104,7 +104,7 @@ def test_the_active_adapter_is_in_the_key(saved_models):
     assert len({first, disabled, digest(model_in_memory(model, "1"))}) == 3
 
 
-def test_autocast_is_keyed_for_a_model_in_memory_and_reaches_no_other(project, without_prefect):
+def test_autocast_is_keyed_for_a_model_in_memory_and_reaches_no_other(project):
     model, options = AutoModelForCausalLM.from_pretrained("alpha"), {"tokenizer": "alpha", "version": "1"}
     torch.set_float32_matmul_precision("medium")
     try:
@@ -121,7 +121,7 @@ def test_autocast_is_keyed_for_a_model_in_memory_and_reaches_no_other(project, w
 
 @pytest.mark.parametrize("restored", ["during the load", "afterwards"])
 @pytest.mark.parametrize("name", ["tokenizer.json", "model.safetensors"])
-def test_files_that_change_as_they_load_are_not_used(project, without_prefect, monkeypatch, name, restored):
+def test_files_that_change_as_they_load_are_not_used(project, monkeypatch, name, restored):
     right = lossbook.evaluate("alpha", "story.txt", store="clean").nll_sum
     tiny.make_tokenizer(seed=5, size=300).save_pretrained("beta")
     file, content = Path("alpha", name), Path("alpha", name).read_bytes()

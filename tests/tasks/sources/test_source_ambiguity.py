@@ -337,7 +337,7 @@ def test_no_cell_of_a_json_row_changes_unnoticed(tmp_path, rows, data):
     assert after is None or after != before
 
 
-def test_commands_take_the_table_options_and_repeat_their_notes_on_a_hit(project, cli, without_prefect):
+def test_commands_take_the_table_options_and_repeat_their_notes_on_a_hit(project, cli):
     put(project / "in/a.tsv", '1\t"the cat\n2\t=a dog"\n')
     put(project / "in/README.md", "Reviews.")
     command = ("filter", "alpha", "--data", "in", "--max-percentile", 100, "--out", "kept.csv", "--device", "cpu")

@@ -95,9 +95,7 @@ def test_the_template_comes_from_the_files_in_hand_when_equal_ones_are_gone(proj
     assert expected and loaded.encoder(second).tokenizer.chat_template == expected
 
 
-def test_tokenizing_and_calibrating_import_no_torch_once_the_tokenizer_has_been_loaded(
-    project, new_home, without_prefect
-):
+def test_tokenizing_and_calibrating_import_no_torch_once_the_tokenizer_has_been_loaded(project, new_home):
     turns = [{"role": "user", "content": "the cat"}, {"role": "assistant", "content": "sat on"}]
     tiny.write_jsonl(Path("chat.jsonl"), [{"messages": turns}])
     lossbook.tokenize("docs.jsonl", "alpha", "first.bin")
