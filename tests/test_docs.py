@@ -21,6 +21,8 @@ from lossbook.flows.options.groups import TraceOptions
 import tiny
 from hub_standin import HubStandIn
 
+pytestmark = pytest.mark.usefixtures("as_flow")
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SMOL = "HuggingFaceTB/SmolLM2-135M"

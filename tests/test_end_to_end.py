@@ -12,7 +12,7 @@ from gguf_models import write_gguf
 from hub_standin import HubStandIn
 from input_samples import put
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_flow")]
 
 PROJECT = """
 [models]

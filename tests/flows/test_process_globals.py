@@ -18,6 +18,8 @@ import lossbook
 from lossbook.flows.process_globals import restore_globals
 from lossbook.tasks.engines.transformers import load
 
+pytestmark = pytest.mark.usefixtures("as_flow")
+
 # In a process of its own, since most of the changes come with the first import of Prefect and transformers.
 SCRIPT = """
 import csv, logging, multiprocessing, os, random, sys, warnings

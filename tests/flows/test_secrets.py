@@ -51,6 +51,7 @@ def test_a_secret_is_found_and_cut_out(form):
     assert "sesame" not in redacted(f"Cannot open {text}: no") and not holds_secret(redacted(text))
 
 
+@pytest.mark.usefixtures("as_flow")
 def test_planted_secrets_reach_no_output_store_report_database_or_remote(project, cli, home, monkeypatch, caplog):
     from prefect.exceptions import ParameterTypeError
 

@@ -137,6 +137,7 @@ def test_a_wrong_url_is_refused_and_not_shown_and_a_project_cannot_name_one(hook
 
 
 @pytest.mark.usefixtures("in_ci")
+@pytest.mark.usefixtures("as_flow")
 def test_under_serve_a_bad_checkpoint_and_a_killed_run_are_each_told_once(hook, mail, cli, home):
     checkpoint("checkpoint-2", 1.0)
 

@@ -144,6 +144,7 @@ def test_init_writes_a_starter_that_reads_with_and_without_its_comments_and_over
 
 
 @pytest.mark.usefixtures("in_ci")
+@pytest.mark.usefixtures("as_flow")
 def test_a_schedule_survives_a_power_cut_and_its_next_run_scores_only_the_new_checkpoint(project, cli, monkeypatch):
     from prefect.context import TaskRunContext
 

@@ -141,6 +141,7 @@ def test_a_slow_transfer_is_not_taken_for_a_dead_server(url, tmp_path, monkeypat
     assert remote.read("slow", len(content)) == content
 
 
+@pytest.mark.usefixtures("as_flow")
 def test_credentials_in_the_url_reach_no_file_and_no_message(url, project, cli, home, monkeypatch, caplog):
     from lossbook.flows import eval_flow
     from lossbook.flows.backends import server

@@ -13,7 +13,7 @@ import lossbook
 
 import tiny
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_prefect")]
+pytestmark = pytest.mark.slow
 
 # In the tool's process, it writes down the ids that reach the model.
 SPY = """import json, sys
