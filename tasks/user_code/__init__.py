@@ -1,1 +1,1 @@
-"""What a user's Python code depends on, for a key. None of it is run to find that out."""
+"""What a user's Python code depends on, for a key."""
