@@ -8,19 +8,21 @@ from typing import TYPE_CHECKING, Any
 
 from lossbook.flows.backends.launcher import Launcher
 from lossbook.flows.inputs import Inputs
-from lossbook.flows.options.declare import checked
-from lossbook.flows.options.groups import RunOptions
+from lossbook.flows.options.declare import checked, pick
+from lossbook.flows.options.groups import ReadOptions, RunOptions
 from lossbook.flows.outcome import Outcome
 from lossbook.flows.process_globals import restore_globals
 from lossbook.flows.run import MAX_REBUILDS, Done, Run
 from lossbook.flows.run_file import Deliver, RunWriter
 from lossbook.flows.session import current_session
+from lossbook.flows.transforms import Transforms
 from lossbook.store.cache import Cache
 from lossbook.store.errors import InputError, refuse_secrets
 from lossbook.store.folder import GoneError, Store
 from lossbook.store.migrations import migrate
 from lossbook.store.remote.url import VARIABLE, RemoteUrl
 from lossbook.store.runs import new_run_id
+from lossbook.tasks.sources.options import Reading
 
 if TYPE_CHECKING:
     from lossbook.store.remote.cache import RemoteCache
@@ -66,6 +68,7 @@ def execute(
             launcher = Launcher(command, arguments, options, session)
             inputs = Inputs(store, base, options)
             run = Run(_cache(store, remote, options), inputs, launcher.backend, dry_run=options.get("dry_run", False))
+            inputs.transformed = Transforms(run, Reading(**pick(options, ReadOptions))).source
             if last:
                 run.cache, run.notes = replace(run.cache, needed=last.cache.needed), last.notes
             try:
@@ -79,12 +82,15 @@ def execute(
 
 def _execute(function: Callable[[Run], Deliver | None], run: Run, writer: RunWriter, launcher: Launcher) -> Outcome:
     with writer.recording(), launcher:
-        deliver = function(run)
-        for _ in range(MAX_REBUILDS):
-            if run.done.is_stale:
+        for attempt in range(MAX_REBUILDS + 1):
+            if attempt:
                 run.done = Done()
                 run.inputs.paths.outputs.clear()
+            deliver = None
+            with run.stoppable():
                 deliver = function(run)
+            if not run.done.is_stale:
+                break
         run.begin()
         if run.dry_run:
             return writer.dry_run()

@@ -1,5 +1,6 @@
 """The models, tokenizers and sources of one run. Each is resolved and hashed once, and afresh in every run."""
 
+import copy
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -16,13 +17,18 @@ from lossbook.store.keys import digest_of
 from lossbook.store.runs import Entry
 from lossbook.tasks.models.locate import ModelFiles, TokenizerFiles, locate_model, locate_tokenizer
 from lossbook.tasks.sources.locate import Source, locate_source
+from lossbook.tasks.sources.options import Reading
 from lossbook.tasks.sources.paths import absolute, escaped
 from lossbook.tasks.sources.splits import Purpose
+from lossbook.tasks.user_code.transforms import Transformed, load_transform
 
 T = TypeVar("T", ModelFiles, TokenizerFiles, Source)
+SourceSpec = Spec | Source | Transformed
 
 
 class Inputs:
+    transformed: Callable[[Transformed, Purpose], Source]  # the run's, since it takes a job
+
     def __init__(self, store: Store, base: Path, options: Mapping[str, Any]) -> None:
         self.store, self.base = store, base
         self._trust, self._pickle = bool(options.get("trust_remote_code")), bool(options.get("allow_pickle"))
@@ -62,11 +68,29 @@ class Inputs:
             raise InputError(f"{model.name} has no tokenizer files. Name a model that has them with --tokenizer.")
         return found
 
-    def source(self, spec: Spec | Source, purpose: Purpose = "score") -> Source:
+    def source(self, spec: SourceSpec, purpose: Purpose = "score") -> Source:
+        """A transform is run now, unless it is cached."""
         if isinstance(spec, Source):
             return spec
+        if isinstance(spec, Transformed):
+            return self.transformed(spec, purpose)
         text = text_of(spec)
         return self._once(("source", text, purpose), lambda: locate_source(text, base=self.base, purpose=purpose))
+
+    def declared(
+        self, place: str, folder: Path, data: SourceSpec, table: Any, reading: Reading, name: str | None = None
+    ) -> SourceSpec:
+        """The data, through the `transform` of a project's or a recipe's table. That file must be trusted by now."""
+        if table.transform is None:
+            return data
+        if (key := ("transform", place, folder, getattr(data, "digest", data), reading)) not in self._found:
+            transform = load_transform(table.transform, folder)
+            arguments = transform.bound((), copy.deepcopy(table.arguments or {}))
+            self._found[key] = Transformed(
+                transform, data, arguments, name=name, place=place, folder=folder, reading=reading
+            )
+        found: Transformed = self._found[key]
+        return found
 
     def path(self, spec: Spec) -> Path:
         return absolute(os.fspath(spec), self.base)

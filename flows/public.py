@@ -31,7 +31,9 @@ from lossbook.flows.project.schedules import is_scheduled, turn
 from lossbook.store.credentials import HIDDEN, holds_secret
 from lossbook.store.errors import InputError, LossbookError
 from lossbook.store.remote.url import parse_remote
+from lossbook.tasks.user_code.transforms import Transformed
 
+Data = str | Transformed
 Given = dict[str, Any] | None
 P = ParamSpec("P")
 
@@ -51,7 +53,14 @@ class _Flow(Flow[P, dict[str, Any]]):
 
 
 def _without_secrets(given: dict[str, Any]) -> dict[str, Any]:
-    return {name: HIDDEN if name == "notify" or holds_secret({name: value}) else value for name, value in given.items()}
+    hidden = {name for name, value in given.items() if name == "notify" or holds_secret({name: value})}
+    return {name: HIDDEN if name in hidden else _shown(value) for name, value in given.items()}
+
+
+def _shown(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_shown, value))
+    return repr(value) if isinstance(value, Transformed) else value
 
 
 def _public(name: str) -> Callable[[Callable[P, dict[str, Any]]], Flow[P, dict[str, Any]]]:
@@ -59,13 +68,13 @@ def _public(name: str) -> Callable[[Callable[P, dict[str, Any]]], Flow[P, dict[s
 
 
 @_public("lossbook-eval")
-def eval_flow(models: list[str], data: str | list[str], options: Given = None) -> dict[str, Any]:
+def eval_flow(models: list[str], data: Data | list[Data], options: Given = None) -> dict[str, Any]:
     """Score models on a source, or on each of several."""
     return _run(partial(eval_pipeline, models, listed(data), **options or {}))
 
 
 @_public("lossbook-compare")
-def compare_flow(reference: str, models: list[str], data: str | list[str], options: Given = None) -> dict[str, Any]:
+def compare_flow(reference: str, models: list[str], data: Data | list[Data], options: Given = None) -> dict[str, Any]:
     """Compare models with a reference."""
     return _run(partial(compare_pipeline, reference, models, listed(data), **options or {}), "comparison")
 
@@ -77,13 +86,13 @@ def calib_flow(recipe: str, tokenizer: str, options: Given = None) -> dict[str, 
 
 
 @_public("lossbook-tokenize")
-def tokenize_flow(data: str, tokenizer: str, out: str, options: Given = None) -> dict[str, Any]:
+def tokenize_flow(data: Data, tokenizer: str, out: str, options: Given = None) -> dict[str, Any]:
     """Write a token file."""
     return _run(partial(tokenize_pipeline, data, tokenizer, out, **options or {}))
 
 
 @_public("lossbook-filter")
-def filter_flow(model: str, data: str, out: str, options: Given = None) -> dict[str, Any]:
+def filter_flow(model: str, data: Data, out: str, options: Given = None) -> dict[str, Any]:
     """Keep the rows of a source that a model, or a condition, chooses."""
     return _run(partial(filter_pipeline, model, data, out, **options or {}), "selection")
 
@@ -100,7 +109,7 @@ def sweep_flow(
     tool: str,
     schemes: str | list[str],
     recipes: str | list[str],
-    data: str | list[str],
+    data: Data | list[Data],
     options: Given = None,
 ) -> dict[str, Any]:
     """Quantize with each scheme, recipe and seed, and compare with the base."""

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from lossbook.flows.failures import explained, is_full_disk
 from lossbook.flows.inputs import Inputs
@@ -28,6 +28,8 @@ from lossbook.store.records import Record
 from lossbook.store.runs import Entry
 from lossbook.store.steps import Call
 from lossbook.tasks.quantizers.process import ToolError
+from lossbook.tasks.sources.locate import Source
+from lossbook.tasks.sources.tokenized import TokenFile
 
 if TYPE_CHECKING:
     from lossbook.flows.backends.direct import Backend
@@ -37,7 +39,10 @@ MAX_REBUILDS = 10  # of one object in one job
 
 
 class _DueError(Exception):
-    """Ends a job of a dry run."""
+    """Ends a job of a dry run, or whatever cannot go on without another job's result."""
+
+    def __init__(self, waits_for: str | None = None) -> None:
+        self.waits_for = waits_for
 
 
 @dataclass
@@ -64,7 +69,7 @@ class Run:
         self._job, self._entries, self._warnings = JobProgress(""), list[Entry](), list[str]()  # of the job in hand
         self._refused: dict[str, LossbookError] = {}  # by key: it would only fail again
         self._weights: dict[str, str] = {}  # by key: the digests of the models that earlier jobs were given
-        self._has_begun = self._is_disk_full = False
+        self._has_begun = self._is_open = self._is_disk_full = False
 
     # Steps
 
@@ -87,6 +92,9 @@ class Run:
         raise LossbookError(f"The result of {call.step.name} keeps vanishing from the store. Run `lossbook verify`.")
 
     def _compute(self, calls: list[Call]) -> None:
+        for one in calls[0].arguments.values():
+            if isinstance(source := one.source if isinstance(one, TokenFile) else one, Source) and source.provide:
+                source.provide()
         self._expect({artifact for call in calls for artifact in call.stored_inputs})
         if calls[0].key in self._refused:
             raise self._refused[calls[0].key]
@@ -182,10 +190,10 @@ class Run:
         if self._has_begun:
             return
         self.inputs.paths.check()
-        if not self.dry_run:
+        if not (self.dry_run or self._is_open):
             self.inputs.store.create()
             self.pins.enter_context(self.cache.store.pinning())
-        self._has_begun = True
+        self._has_begun = self._is_open = True
 
     def job(self, label: str, work: Callable[[], T]) -> T | None:
         """Do one thing that the run was asked for, such as one model's score. If it fails, the pipeline goes on.
@@ -210,19 +218,43 @@ class Run:
                 else:
                     self.done.entries += self._entries
                     return result
-        except _DueError:
-            pass
+        except _DueError as due:
+            job.waits_for = due.waits_for
         except Exception as error:
             job.has_failed, self._is_disk_full = True, is_full_disk(error)
             blamed = next(reversed(self.unusable.entries[named:]), None)
             self.fail(error, label, blamed, job.digests.get("model_digest"))
         return None
 
+    def side_job(self, label: str, work: Callable[[], T]) -> tuple[T | None, bool]:
+        """A job that makes an input for others, so it may come within one, or before all outputs are named.
+
+        It must write only to the store. Gives its result, and whether it failed.
+        """
+        in_hand = self._job, self._entries, self._warnings, self._has_begun
+        try:
+            return self.job(label, work), self._job.has_failed or self._is_disk_full
+        finally:
+            self._job, self._entries, self._warnings, self._has_begun = in_hand
+
+    def stop(self, waits_for: str | None = None) -> NoReturn:
+        """End what is in hand, because a side job is due in a dry run, or has failed and said so."""
+        raise _DueError(waits_for)
+
+    @contextlib.contextmanager
+    def stoppable(self) -> Iterator[None]:
+        try:
+            yield
+        except _DueError as due:
+            if due.waits_for:
+                self.done.jobs.append(JobProgress("what reads it", waits_for=due.waits_for))
+
     @contextlib.contextmanager
     def tolerating(self) -> Iterator[None]:
         """For what is prepared outside any job, and must stop nothing else if it is refused."""
         try:
-            yield
+            with self.stoppable():
+                yield
         except LossbookError as error:
             self.fail(error)
 
@@ -248,8 +280,7 @@ class Run:
         """For a job that goes by what these earlier ones found. In a dry run, they may not have found it yet."""
         due = (job.label for job in self.done.jobs if self.dry_run and job.label in labels and job.is_stopped)
         if label := next(due, None):
-            self._job.waits_for = label
-            raise _DueError
+            self.stop(label)
 
     def asking(self, slot: str | None, digests: dict[str, str] | None = None) -> None:
         """Say which row the next steps are for, and from which inputs, so that a dry run can tell what has changed."""

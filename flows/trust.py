@@ -48,6 +48,7 @@ HARMLESS = {
 OUTPUTS = ("out", "exports")  # harmless as long as they stay inside the folder
 PROGRAMS = ("command", "converter", "python", "tool_dir")
 EFFECTS = {"dask": "connects to a scheduler", "remote": "uses a remote"} | dict.fromkeys(PROGRAMS, "runs a program")
+EFFECTS |= {"transform": "runs Python code", "arguments": "go to that code"}
 # Prefect reads these from the working folder. They can name a server, and code to log with.
 PREFECT_SETTINGS = {"prefect.toml": b"", ".env": b"prefect_", "pyproject.toml": b"tool.prefect"}
 

@@ -30,7 +30,7 @@ def check_target(target: Path, suffixes: tuple[str, ...] = (), *, inputs: tuple[
         raise InputError(f"Cannot tell what to write to {target.name}. End its name with {' or '.join(suffixes)}.")
     if target.is_dir():
         raise InputError(f"{target} is a folder. Give --out the name of a file.")
-    if target.exists() and any(target.samefile(path) for path in inputs):
+    if target.exists() and any(path.exists() and target.samefile(path) for path in inputs):
         raise InputError(f"{target} is also an input, and would be lost. Give --out another name.")
     _check_writable(target)
 

@@ -17,6 +17,7 @@ from lossbook.tasks.models.engine_table import ENGINES
 from lossbook.tasks.models.placement import DTYPES
 from lossbook.tasks.scoring.protocols import PROTOCOLS
 from lossbook.tasks.sources.options import QUOTINGS
+from lossbook.tasks.user_code.transforms import Transformed
 
 if TYPE_CHECKING:
     from torch import device as Device
@@ -35,7 +36,7 @@ class Rows(Protocol):
     def __len__(self) -> int: ...
 
 
-Data = Spec | Rows
+Data = Spec | Rows | Transformed
 
 
 class ReadOptions(TypedDict, total=False):

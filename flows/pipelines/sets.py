@@ -7,9 +7,9 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from lossbook.flows.inputs import Inputs, name_entry, text_of
+from lossbook.flows.inputs import Inputs, SourceSpec, name_entry, text_of
 from lossbook.flows.options.declare import check_choice, pick
 from lossbook.flows.options.groups import CalibOptions, ReadOptions, RecipeOptions, Spec
 from lossbook.flows.pipelines.overlap import checked_overlap
@@ -32,6 +32,7 @@ from lossbook.tasks.sources.locate import SHORT_NAMES, Source
 from lossbook.tasks.sources.options import Reading
 from lossbook.tasks.sources.tokenized import token_file
 from lossbook.tasks.steps.calibration import assemble, export_set
+from lossbook.tasks.user_code.transforms import Transformed
 
 
 @dataclass(frozen=True)
@@ -100,8 +101,9 @@ class SetBuild:
 
     @property
     def digests(self) -> dict[str, str]:
+        parts = [replace(part, source="", transform=None, arguments=None) for part, _ in self.parts]
         return {
-            "recipe_digest": digest_of([self.length, [replace(part, source="") for part, _ in self.parts]]),
+            "recipe_digest": digest_of([self.length, parts]),
             "tokenizer_digest": self.tokenizer.digest,
             "dataset_digest": digest_of([source.digest for _, source in self.parts if source]),
         }
@@ -190,14 +192,24 @@ def _resolved(recipe: Recipe, label: str, reading: Reading) -> list[Part]:
 
 
 def _source(inputs: Inputs, file: RecipeFile, label: str, recipe: Recipe, part: Part, data: Any) -> Source | None:
-    """Paths in a recipe start from its own folder, and --data from the caller's."""
     if part.packer == "random":
         return None
-    if isinstance(data, Source) and DATA in part.source:
+    spec, place = _spec(inputs, file, label, recipe, part, data), f"{label}, part {part.name}"
+    reading = Reading(**{one.name: getattr(part, one.name) for one in fields(Reading)})
+    try:
+        return inputs.source(inputs.declared(place, file.path.parent, spec, part, reading), "calibrate")
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+def _spec(inputs: Inputs, file: RecipeFile, label: str, recipe: Recipe, part: Part, data: Any) -> SourceSpec:
+    """Paths in a recipe start from its own folder, and --data from the caller's."""
+    is_object = isinstance(data, Source | Transformed)
+    if is_object and DATA in part.source:
         if part.source != DATA:
-            raise InputError(f"{label}, part {part.name}: it reads {part.source}, so data in memory cannot stand in.")
-        return data
-    chosen = recipe.data if data is None or isinstance(data, Source) else text_of(data)
+            raise InputError(f"{label}, part {part.name}: it reads {part.source}, so only a path can stand for {DATA}.")
+        return cast(SourceSpec, data)
+    chosen = recipe.data if data is None or is_object else text_of(data)
     if DATA in part.source and chosen is None:
         raise InputError(f"The recipe {label} needs --data. {recipe.description}".strip())
     spec = part.source.replace(DATA, chosen or "")
@@ -206,10 +218,7 @@ def _source(inputs: Inputs, file: RecipeFile, label: str, recipe: Recipe, part: 
         folder = os.path.relpath(file.path.parent, inputs.base)
         is_glob = re.search(r"[*?\[]", spec) and not os.path.exists(file.path.parent / spec)  # noqa: PTH110
         spec = str(Path(glob.escape(folder) if is_glob else folder, spec))
-    try:
-        return inputs.source(spec, "calibrate")
-    except InputError as error:
-        raise InputError(f"{label}, part {part.name}: {error}") from None
+    return spec
 
 
 def _targets(
@@ -234,7 +243,7 @@ def _export(run: Run, made: Stored, tokenizer: TokenizerFiles, tool: str, path: 
 
 
 def _described(part: Part, source: Source | None, record: Record, preview: list[str]) -> dict[str, Any]:
-    apart = ("name", "source", "packer", "rows")
+    apart = ("name", "source", "transform", "arguments", "packer", "rows")
     given = {one.name: getattr(part, one.name) for one in fields(part) if getattr(part, one.name) != one.default}
     return {
         "name": part.name,

@@ -69,7 +69,7 @@ def _positions(outcome: Outcome) -> list[dict[str, Any]]:
 
 
 def trace_of(outcome: Outcome) -> dict[str, Any]:
-    (entry,) = outcome.entries
+    (entry,) = (one for one in outcome.entries if one.kind == "trace")
     record = outcome.records[str(entry.record_id)]
     positions = outcome.delivered
     scored, (loss, own) = sum(row["counts"] for row in positions), map(record.facts.get, ("loss", "model_loss"))

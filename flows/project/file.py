@@ -62,6 +62,14 @@ def _table_of(*groups: type, **required: type) -> Any:
 
 class Dataset(_table_of(ReadOptions)):  # type: ignore[misc]
     source: str
+    transform: str | None = None
+    arguments: dict[str, Any] | None = None
+
+    @model_validator(mode="after")
+    def _uses_its_arguments(self) -> Self:
+        if self.arguments is not None and self.transform is None:
+            raise ValueError('arguments are for a transform. Add one, as in transform = "prep.py:clean"')
+        return self
 
 
 class Model(_table_of(StepOptions)):  # type: ignore[misc]

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lossbook.flows.inputs import Inputs
+from lossbook.flows.inputs import Inputs, SourceSpec
 from lossbook.flows.options.declare import pick
 from lossbook.flows.options.groups import EvalOptions, ReadOptions, StepOptions
 from lossbook.flows.options.quantizers import RunProjectOptions
@@ -21,6 +21,7 @@ from lossbook.flows.unusable import files_digest
 from lossbook.store.errors import InputError
 from lossbook.tasks.models.locate import ModelFiles
 from lossbook.tasks.sources.locate import Source
+from lossbook.tasks.sources.options import Reading
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -87,9 +88,14 @@ class Scope:
         if dataset is None:
             return self.inputs.source(name), {}
         try:
-            return replace(self.inputs.source(dataset.source), name=name), pick(dataset.options, ReadOptions)
+            return replace(self.inputs.source(self.dataset(name)), name=name), pick(dataset.options, ReadOptions)
         except InputError as error:
             raise InputError(f"datasets.{name}: {error}") from None
+
+    def dataset(self, name: str) -> SourceSpec:
+        table = self.project.datasets[name]
+        reading = Reading(**pick(table.options, ReadOptions))
+        return self.inputs.declared(f"datasets.{name}", self.inputs.base, table.source, table, reading, name)
 
     def scoring(self, table: Any, data: str) -> tuple[Source, dict[str, Any]]:
         """The source, and the options with which a table scores it."""

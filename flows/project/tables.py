@@ -28,7 +28,7 @@ def calibration(scope: Scope, name: str, *, bare: bool = False) -> SetBuild:
     table = table.model_copy(update=dict.fromkeys(("out", "exports", "overlap"))) if bare else table
     options = {**pick(table.options, SetOptions), "name": name}
     if dataset := scope.project.datasets.get(table.data or ""):  # as a spec, which a recipe may add a file name to
-        options |= {"data": dataset.source, **pick(dataset.options, ReadOptions)}
+        options |= {"data": scope.dataset(table.data), **pick(dataset.options, ReadOptions)}
     others = [(source, Reading(**reading)) for source, reading in map(scope.data, table.overlap or ())]
     return SetBuild.of(scope.inputs, table.recipe, scope.spec(table.tokenizer), checked(options, CalibOptions), others)
 
@@ -77,8 +77,9 @@ def grid(scope: Scope, table: Any) -> Grid | None:
             return None
         given = {**scope.options, **scope.project.options_of(table)}
         if dataset := scope.project.datasets.get(table.calibration_data or ""):
-            given |= {"calibration_data": dataset.source, "calibration_field": table.calibration_field or dataset.field}
-            if other := dataset.options.keys() - {"source", "field"}:
+            given["calibration_data"] = scope.dataset(table.calibration_data)
+            given["calibration_field"] = table.calibration_field or dataset.field
+            if not dataset.transform and (other := dataset.options.keys() - {"source", "field"}):
                 raise InputError(f"its calibration_data is read with {min(other)}. Put that in the recipe's part.")
         data = [scope.eval_data(table, base, one) for one in table.data]
         options = checked(pick(given, SweepOptions), SweepOptions)

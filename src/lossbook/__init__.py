@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from lossbook.api.sweeps import Sweep, sweep
     from lossbook.api.tokens import TokenFile, decode, tokenize
     from lossbook.api.traces import Trace, trace
+    from lossbook.api.transforms import TransformedData, transform
 
 __all__ = [
     "CalibrationSet",
@@ -43,6 +44,7 @@ __all__ = [
     "TokenFile",
     "Trace",
     "Transfer",
+    "TransformedData",
     "calibrate",
     "check",
     "compare",
@@ -59,6 +61,7 @@ __all__ = [
     "sweep",
     "tokenize",
     "trace",
+    "transform",
 ]
 
 # Each name is imported when it is first used, so that a cached call never pays for torch or Prefect.
@@ -79,6 +82,7 @@ _MODULES = {
     "tokens": ("TokenFile", "decode", "tokenize"),
     "datasets": ("ResponseDataset", "TokenDataset"),
     "traces": ("Trace", "trace"),
+    "transforms": ("TransformedData", "transform"),
 }
 
 

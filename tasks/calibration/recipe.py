@@ -1,6 +1,9 @@
 """Recipes and their parts. Each field is a key of the TOML file; docs/recipes.md says what they mean."""
 
 from dataclasses import dataclass
+from typing import Any
+
+from lossbook.store.keys import added
 
 DATA = "{data}"  # in a part's source, stands for --data
 MAX_TOKENS = 1 << 30  # in a set; real ones have a few million
@@ -10,6 +13,8 @@ MAX_TOKENS = 1 << 30  # in a set; real ones have a few million
 class Part:
     name: str
     source: str = DATA
+    transform: str | None = added(None)
+    arguments: dict[str, Any] | None = added(None)  # noqa: RUF009 (it is a field)
     packer: str = "blocks"
     rows: int | None = None
     weight: float | None = None

@@ -27,6 +27,7 @@ VALUES: dict[object, tuple[Any, str]] = {
     float: (Annotated[float, Field(gt=0, allow_inf_nan=False)], "a number above 0, unquoted"),
     str: (Text, "some text in quotes"),
     **dict.fromkeys(("join", "description"), (str, "some text in quotes")),
+    "arguments": (dict[str, Any], "a table such as { min_words = 8 }"),
     "columns": (Literal["all"] | Annotated[list[Text], Field(min_length=1)], '"all", or a list such as ["a", "b"]'),
 }
 # Keys that would have no effect together, or no one meaning.
@@ -97,6 +98,7 @@ def _part(table: dict[str, Any], number: int, label: str) -> Part:
             raise InputError(f"{where}: {key} and {other} cannot be used together. Drop one of them.")
     idle = {
         "per_document": packer != "sampled" and 'packer = "sampled"',
+        "arguments": "transform" not in given and "transform",
         "keep_separator": "split" not in given and "split",
         "join": packer == "aligned" and "another packer, since aligned takes documents one by one",
         "seed": not PACKERS[packer].draws and "shuffle" not in given and "shuffle, or a packer that draws",

@@ -1,6 +1,7 @@
 """From what the user typed to a source and its digest, without reading its rows."""
 
 import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import unquote
@@ -48,6 +49,9 @@ class Source(Outside):
     partitions: tuple[Partition, ...] = ()  # of each file, if any has one
     hub: HubData | None = None
     hub_files: HubFiles | None = None
+    # Of a transform's rows, whose file may not be there: what `lists_of_integers` gives, and what brings the file.
+    columns: Mapping[str, bool] | None = None
+    provide: Callable[[], object] | None = None
 
 
 def locate_source(spec: str, *, base: Path, purpose: Purpose = "score") -> Source:

@@ -33,6 +33,8 @@ def read_rows(source: Source, reading: Reading, tally: Tally) -> Iterator[Row]:
 
 def files_of(source: Source) -> Iterator[DataFile]:
     """A file on the Hub is downloaded when its turn comes. A split that is streamed has none."""
+    if source.provide:
+        source.provide()
     if source.hub:
         names = split_files(source.hub)
         labels = [f"{source.name} ({Path(name).name})" for name in names]

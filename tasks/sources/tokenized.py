@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from lossbook.store.artifacts import Outside
 from lossbook.store.errors import InputError
@@ -55,6 +56,9 @@ def token_file(source: Source, field: str | None = None) -> TokenFile | None:
     column = IDS if holds_arrays(source, shards) else _ids_column(source, field)
     if column is None:
         return None
+    if source.columns is not None:  # a transform's rows go by their content
+        digest = source.digest if column == IDS else digest_of([source.digest, column])
+        return TokenFile(digest=digest, source=source, column=column, stored=source.stored)
     known = {file.path: file.digest for file in source.hashed}
     digests = [{role: known.get(path) or file_digest(path) for role, path in one.files.items()} for one in shards]
     digest = digests[0][IDS] if len(source.files) == 1 else digest_of(["token_file", digests or source.digest])
@@ -94,7 +98,7 @@ def _ids_column(source: Source, field: str | None) -> str | None:
     is_table = not source.hub_files or TABLE_NAME.search(source.hub_files.names[0])
     if (field and not named and not source.files) or not is_table:
         return None
-    columns = _columns(source, kind)
+    columns = _columns(source, kind) if source.columns is None else source.columns
     plain = {plain_name(column) for column in columns}
     if IDS not in plain:
         return named if columns.get(named or "") else None
@@ -122,13 +126,16 @@ def _columns(source: Source, kind: str | None) -> dict[str, bool]:
 
 
 def _typed_columns(source: Source, kind: str) -> dict[str, bool]:
-    import pyarrow as pa
-
     from lossbook.tasks.sources.arrow_rows import batches, parquet_schema
 
     path = source.files[0]
     schemas = (batch.schema for batch in batches(path, path.name, kind))
-    schema: pa.Schema = parquet_schema(path, path.name) if kind == "parquet" else next(schemas, [])
+    return lists_of_integers(parquet_schema(path, path.name) if kind == "parquet" else next(schemas, []))
+
+
+def lists_of_integers(schema: Any) -> dict[str, bool]:
+    import pyarrow as pa
+
     return {one.name: one.type.num_fields == 1 and pa.types.is_integer(one.type.field(0).type) for one in schema}
 
 

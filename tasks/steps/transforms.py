@@ -1,7 +1,10 @@
 """The step that runs a user's transform."""
 
+from dataclasses import replace
+
 from lossbook.store.folder import Store
-from lossbook.store.steps import Output, step
+from lossbook.store.keys import digest_of
+from lossbook.store.steps import Call, Output, step
 from lossbook.tasks.sources.locate import Source
 from lossbook.tasks.sources.options import Reading, Tally
 from lossbook.tasks.user_code.transforms import Code, Feed
@@ -20,3 +23,10 @@ def transform(
     with code.transform.active():
         rows, schema = store_rows(store, feed.through(code), code.transform.name, lambda: feed.place)
     return Output(rows, facts=tally.facts() | {"schema": lists_of_integers(schema)})
+
+
+def transform_call(source: Source, code: Code, reading: Reading | None = None) -> Call:
+    reading = replace(reading or Reading(), field=None)  # the text column is one of those that it yields
+    return transform(
+        source=source, reading=reading, code=code, arguments=code.arguments(), digest=digest_of(code.parts)
+    )

@@ -120,6 +120,8 @@ class Fingerprint:
             self._add_attributes(part, vars(value))
         elif isinstance(value, Path):
             self._add_all(part, "path", _content_at(value, f"The {part} of {self._owner}"))
+        elif not getattr(kind, "is_keyable", True):
+            self._refuse(part, f"holds a {kind.__name__}")
         elif isinstance(value, enum.Enum):
             self._add(part, (kind, value.name, value.value))
         elif holder := next((one for one in HOLDERS if isinstance(value, one)), None):

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import os
 import re
 import reprlib
 import traceback
@@ -14,7 +15,7 @@ from lossbook.store.artifacts import Outside
 from lossbook.store.errors import InputError, LossbookError, refuse_secrets, suggestion
 from lossbook.store.hashing import noting_files
 from lossbook.store.keys import digest_of
-from lossbook.tasks.sources.options import Row
+from lossbook.tasks.sources.options import Reading, Row
 from lossbook.tasks.sources.paths import absolute
 from lossbook.tasks.user_code.fingerprint import CODE, Fingerprint
 from lossbook.tasks.user_code.modules import PrivateImport
@@ -65,6 +66,35 @@ class Transform:
         return {name: converted(value) if name in paths else value for name, value in arguments.items()}
 
 
+class Transformed:
+    """A transform with its data and its arguments. It is no dataclass, so Prefect does not search through it."""
+
+    is_keyable = False  # as another transform's argument, since its data is only named
+
+    def __init__(
+        self,
+        transform: Transform,
+        data: Any,
+        arguments: Mapping[str, Any],
+        *,
+        name: str | None = None,
+        place: str | None = None,
+        folder: Path | None = None,
+        reading: Reading | None = None,
+    ) -> None:
+        """A file gives the `place` where it is declared, the `folder` that its paths start from, and the `reading`."""
+        self.transform, self.data, self.arguments = transform, data, arguments
+        self.given_name, self.place, self.folder, self.reading = name, place, folder, reading
+        if isinstance(data, str | os.PathLike):
+            refuse_secrets({f"The source of {transform.name}": data})
+
+    def __repr__(self) -> str:
+        data = os.fspath(self.data) if isinstance(self.data, str | os.PathLike) else None
+        data = data or (repr(self.data) if isinstance(self.data, Transformed) else "data in memory")
+        given = (f"{name}={value!r}" if _is_short(value) else f"{name}=..." for name, value in self.arguments.items())
+        return f"{self.transform.name}({', '.join([data, *given])})"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Code(Outside):
     """The digest covers the function and all that it reads, but not its arguments."""
@@ -91,11 +121,15 @@ class Code(Outside):
         for name, value in self.values.items():
             if isinstance(value, Path):
                 shown[name] = name_of(value)
-            elif _is_plain(value) and len(repr(value)) <= MAX_SHOWN:
+            elif _is_short(value):
                 shown[name] = repr(value)
             else:
                 shown[name] = f"<{type(value).__name__} {self.parts[f'argument {name}'][:8]}>"
         return shown
+
+
+def _is_short(value: Any) -> bool:
+    return _is_plain(value) and len(repr(value)) <= MAX_SHOWN
 
 
 def _is_plain(value: Any, depth: int = 0) -> bool:
@@ -121,7 +155,11 @@ def load_transform(reference: str, folder: Path) -> Transform:
         known = [key for key, value in names.items() if callable(value)]
         raise InputError(f"{spec} has no function {name}. {suggestion(name, known) if known else 'Add it.'}")
     own = getattr(found, "transform", None)
-    return Transform(own.function, own.version, imported) if isinstance(own, Transform) else Transform(found, None, imported)
+    return (
+        Transform(own.function, own.version, imported)
+        if isinstance(own, Transform)
+        else Transform(found, None, imported)
+    )
 
 
 class Feed:
@@ -145,11 +183,15 @@ class Feed:
         except (Exception, SystemExit) as error:
             if not self._failure:
                 row = f"\nThe row: {_ROW.repr(self._last.columns)}" if self._last else ""
-                raise LossbookError(f"The transform {name} failed {self.place}.{row}\n{_traceback_of(error)}") from error
+                raise LossbookError(
+                    f"The transform {name} failed {self.place}.{row}\n{_traceback_of(error)}"
+                ) from error
         if self._failure:
             raise self._failure
         if not is_rows:
-            raise InputError(f"The transform {name} returned a {type(made).__name__}. Make it yield a dict for each row.")
+            raise InputError(
+                f"The transform {name} returned a {type(made).__name__}. Make it yield a dict for each row."
+            )
 
     def _values(self) -> Iterator[dict[str, Any]]:
         try:

@@ -11,6 +11,7 @@ from lossbook.flows.options.declare import check_least, listed
 from lossbook.flows.options.groups import CalibOptions, Spec, Tokenizer
 from lossbook.flows.pipelines.calib import calib_pipeline
 from lossbook.flows.process_globals import restore_globals
+from lossbook.store.errors import InputError
 from lossbook.store.exports import HeldObject
 
 if TYPE_CHECKING:
@@ -84,7 +85,9 @@ class CalibrationSet(Displayed):
         return load(self._held.content if self._held else self.path.read_bytes())["input_ids"]
 
 
-def calibrate(recipe: Spec, tokenizer: Tokenizer, **options: Unpack[CalibOptions]) -> CalibrationSet:
+def calibrate(
+    recipe: Spec, tokenizer: Tokenizer, *, dataset: str | None = None, **options: Unpack[CalibOptions]
+) -> CalibrationSet:
     """Build a calibration set from a built-in recipe's name or a TOML file.
 
     The options are those of `lossbook calib`, with underscores: `data=...`, `rows=128`, `out="set.safetensors"`.
@@ -96,7 +99,9 @@ def calibrate(recipe: Spec, tokenizer: Tokenizer, **options: Unpack[CalibOptions
     with InMemory() as objects:
         given: dict[str, Any] = {**options, "overlap": list(map(objects.data, listed(options.get("overlap"))))}
         if (data := options.get("data")) is not None:
-            given["data"] = objects.data(data)
+            given["data"] = objects.data(data, dataset)
+        elif dataset is not None:
+            raise InputError("dataset is a name for data, and no data was given. Drop it.")
         outcome = outcome_of(calib_pipeline, recipe, objects.tokenizer(tokenizer), hand_out=True, **given)
     (result,), held = outcome.of_kind("calibration"), outcome.delivered
     found = typed(

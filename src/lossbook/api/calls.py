@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 
 from lossbook.catalog.results import Result
 from lossbook.flows.execute import Pipeline
+from lossbook.flows.inputs import SourceSpec
 from lossbook.flows.options.groups import Data, Spec
 from lossbook.flows.outcome import Outcome
 from lossbook.flows.process_globals import restore_globals
-from lossbook.store.errors import InputError
+from lossbook.store.errors import InputError, refuse_secrets
 from lossbook.tasks.models.in_memory import model_in_memory, tokenizer_in_memory
 from lossbook.tasks.models.locate import ModelFiles, TokenizerFiles
-from lossbook.tasks.sources.locate import Source
+from lossbook.tasks.user_code.transforms import Transformed
 
 T = TypeVar("T")
 
@@ -35,12 +36,22 @@ class InMemory(contextlib.ExitStack):
             else self.enter_context(tokenizer_in_memory(tokenizer))
         )
 
-    def data(self, data: Data) -> Spec | Source:
+    def data(self, data: Data, name: str | None = None) -> SourceSpec:
+        """`name` is what the caller gave as `dataset`."""
+        if name is not None:
+            refuse_secrets({"dataset": name})
+            if not (isinstance(name, str) and name.strip() and name.isprintable()):
+                raise InputError(f"dataset is {name!r}. Give a name, as one line of text.")
+        if isinstance(data, Transformed):
+            return data if name is None else Transformed(data.transform, data.data, data.arguments, name=name)
         if isinstance(data, str | os.PathLike):
+            if name is not None:
+                raise InputError(f"dataset names data in memory or a transform's rows, and {data} has a name. Drop it.")
             return data
         from lossbook.tasks.sources.in_memory import source_in_memory  # it imports pyarrow
 
-        return self.enter_context(source_in_memory(data))
+        source = self.enter_context(source_in_memory(data))
+        return replace(source, name=name or source.name)
 
     def options(self, options: Mapping[str, Any]) -> dict[str, Any]:
         tokenizer = options.get("tokenizer")

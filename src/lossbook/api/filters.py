@@ -40,10 +40,12 @@ def filter(
     *,
     reference: "Model | None" = None,
     version: Versions = None,
+    dataset: str | None = None,
     **options: Unpack[FilterOptions],
 ) -> Selection:
     """Write the rows that `keep`, `where` or the bounds choose. The options are those of `lossbook filter`."""
     with InMemory() as objects:
         first, *other = models_of(objects, [model] if reference is None else [model, reference], version)
-        outcome = outcome_of(filter_pipeline, first, objects.data(data), out, *other, **objects.options(options))
+        source = objects.data(data, dataset)
+        outcome = outcome_of(filter_pipeline, first, source, out, *other, **objects.options(options))
     return Selection(**selections_of(outcome)[0])

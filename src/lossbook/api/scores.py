@@ -106,21 +106,33 @@ class Comparison(Displayed):
 
 
 @overload
-def evaluate(model: Model, data: Data, *, version: Versions = None, **options: Unpack[EvalOptions]) -> Score: ...
-@overload
-def evaluate(model: Models, data: Data, *, version: Versions = None, **options: Unpack[EvalOptions]) -> list[Score]: ...
 def evaluate(
-    model: "Model | Models", data: Data, *, version: Versions = None, **options: Unpack[EvalOptions]
+    model: Model, data: Data, *, version: Versions = None, dataset: str | None = None, **options: Unpack[EvalOptions]
+) -> Score: ...
+@overload
+def evaluate(
+    model: Models, data: Data, *, version: Versions = None, dataset: str | None = None, **options: Unpack[EvalOptions]
+) -> list[Score]: ...
+def evaluate(
+    model: "Model | Models",
+    data: Data,
+    *,
+    version: Versions = None,
+    dataset: str | None = None,
+    **options: Unpack[EvalOptions],
 ) -> Score | list[Score]:
     """Score a model on a source; or each of a list of models, giving a list.
 
     The options are those of `lossbook eval`, with underscores: `protocol="documents"`, `length=512`, `store=...`.
     `name` is one name, or a list. A model in memory needs `tokenizer`, and is cached only with `version`: a string
-    that you change whenever its hooks or code change, or a list of those.
+    that you change whenever its hooks or code change, or a list of those. `dataset` names data in memory.
     """
     with InMemory() as objects:
         outcome = outcome_of(
-            eval_pipeline, models_of(objects, listed(model), version), [objects.data(data)], **objects.options(options)
+            eval_pipeline,
+            models_of(objects, listed(model), version),
+            [objects.data(data, dataset)],
+            **objects.options(options),
         )
     scores = scores_of(outcome)
     return scores if isinstance(model, list | tuple) else scores[0]
@@ -133,15 +145,28 @@ def compare(  # type: ignore[overload-overlap]
     data: Data,
     *,
     version: Versions = None,
+    dataset: str | None = None,
     **options: Unpack[CompareOptions],
 ) -> Comparison | None: ...
 @overload
 def compare(
-    reference: Model, model: Model, data: Data, *, version: Versions = None, **options: Unpack[CompareOptions]
+    reference: Model,
+    model: Model,
+    data: Data,
+    *,
+    version: Versions = None,
+    dataset: str | None = None,
+    **options: Unpack[CompareOptions],
 ) -> Comparison: ...
 @overload
 def compare(
-    reference: Model, model: Models, data: Data, *, version: Versions = None, **options: Unpack[CompareOptions]
+    reference: Model,
+    model: Models,
+    data: Data,
+    *,
+    version: Versions = None,
+    dataset: str | None = None,
+    **options: Unpack[CompareOptions],
 ) -> list[Comparison]: ...
 def compare(
     reference: Model,
@@ -149,6 +174,7 @@ def compare(
     data: Data,
     *,
     version: Versions = None,
+    dataset: str | None = None,
     **options: Unpack[CompareOptions],
 ) -> Comparison | list[Comparison] | None:
     """Compare a model with a reference, token by token; or each of a list of models, giving a list.
@@ -158,7 +184,7 @@ def compare(
     """
     with InMemory() as objects:
         first, *models = models_of(objects, [reference, *listed(model)], version)
-        outcome = outcome_of(compare_pipeline, first, models, [objects.data(data)], **objects.options(options))
+        outcome = outcome_of(compare_pipeline, first, models, [objects.data(data, dataset)], **objects.options(options))
     found = comparisons_of(outcome)
     return found if isinstance(model, list | tuple) else next(iter(found), None)
 

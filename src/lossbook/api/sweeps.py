@@ -46,6 +46,8 @@ def sweep(
     schemes: str | Sequence[str],
     recipes: Spec | Sequence[Spec],
     data: Data,
+    *,
+    dataset: str | None = None,
     **options: Unpack[SweepOptions],
 ) -> list[Sweep]:
     """Quantize with each scheme, recipe and seed, and compare with the base. The recipe "none" is no calibration.
@@ -53,7 +55,7 @@ def sweep(
     The options are those of `compare` and of the quantizer, with `seeds` and `drop_weights`.
     """
     with InMemory() as objects:
-        grid, given = (listed(schemes), listed(recipes), [objects.data(data)]), objects.options(options)
+        grid, given = (listed(schemes), listed(recipes), [objects.data(data, dataset)]), objects.options(options)
         return sweeps_of(outcome_of(sweep_pipeline, base, tool, *grid, **given))
 
 

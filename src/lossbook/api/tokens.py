@@ -29,10 +29,13 @@ class TokenFile(Displayed):
         return str(self.path)
 
 
-def tokenize(data: Data, tokenizer: Tokenizer, out: Spec, **options: Unpack[TokenizeOptions]) -> TokenFile:
+def tokenize(
+    data: Data, tokenizer: Tokenizer, out: Spec, *, dataset: str | None = None, **options: Unpack[TokenizeOptions]
+) -> TokenFile:
     """Write a source as a token file. The options are those of `lossbook tokenize`, with underscores."""
     with InMemory() as objects:
-        outcome = outcome_of(tokenize_pipeline, objects.data(data), objects.tokenizer(tokenizer), out, **options)
+        source = objects.data(data, dataset)
+        outcome = outcome_of(tokenize_pipeline, source, objects.tokenizer(tokenizer), out, **options)
     return typed(TokenFile, outcome.results[0], path=Path(out).expanduser().absolute())
 
 
