@@ -43,7 +43,7 @@ def batch_rows(found: Iterable[Any], label: str, reading: Reading, tally: Tally,
             except CELL_ERRORS as error:
                 bad_row(where, f"a cell cannot be read ({error})", reading, tally)
             else:
-                yield Row(values=values, where=where, batch=typed, index=offset)
+                yield Row(values, where, None, False, typed, offset)
         done += batch.num_rows
 
 

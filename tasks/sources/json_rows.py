@@ -51,11 +51,11 @@ def json_rows(path: Path, label: str, reading: Reading, tally: Tally, *, by_line
             records = _unwrapped(_in_sequence(file, label), label, reading.field or "text", tally)
         for number, value, text in records:
             where = f"{label}, line {number}"
-            if problem := undecodable(text, reading) or _problem(value, text):
+            if problem := (not text.isascii() and undecodable(text, reading)) or _problem(value, text):
                 bad_row(where, problem, reading, tally)
             else:
                 values = value if isinstance(value, dict) else {"text": value}
-                yield Row(values=values, where=where, line=text if by_line else None)
+                yield Row(values, where, text if by_line else None)
 
 
 def _starts_by_line(start: str) -> bool:
@@ -74,7 +74,10 @@ def _by_line(file: TextIO, label: str, reading: Reading, tally: Tally) -> Iterat
         if not line.strip(" \t\r\x1a"):  # DOS ends a file with 0x1A
             continue
         try:
-            value = DECODER.decode(line)
+            # `decode` spends as long on the spaces round a short value as on the value.
+            value, end = DECODER.raw_decode(line) if line[0] == "{" else (None, 0)
+            if end < len(line):
+                value = DECODER.decode(line)
         except (ValueError, RecursionError) as error:
             bad_row(f"{label}, line {number}", undecodable(line, reading) or _not_json(error, True), reading, tally)
         else:
@@ -97,12 +100,13 @@ def _not_json(error: Exception, with_column: bool) -> str:
 
 
 def _problem(value: Any, text: str) -> str | None:
-    if value is not None and not isinstance(value, (dict, str)):
+    if not isinstance(value, (dict, str)) and value is not None:
         return f"a row must be an object or a string, not {'a list' if isinstance(value, list) else repr(value)[:40]}"
-    if text.count("[") + text.count("{") > MAX_NESTING and _nests_too_deep(value):
+    if len(text) > MAX_NESTING and text.count("[") + text.count("{") > MAX_NESTING and _nests_too_deep(value):
         return TOO_DEEP
-    if ESCAPED_SURROGATE.search(text) and first_surrogate(json.dumps(value, ensure_ascii=False)) is not None:
-        return "half of a surrogate pair is not text"
+    if "\\" in text and ESCAPED_SURROGATE.search(text):
+        is_half = first_surrogate(json.dumps(value, ensure_ascii=False)) is not None
+        return "half of a surrogate pair is not text" if is_half else None
     return None
 
 

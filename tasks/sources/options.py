@@ -68,7 +68,7 @@ class Tally:
         return left_out | {"notes": notes, "columns": self.columns}
 
 
-@dataclass(kw_only=True, slots=True)  # a frozen one takes three times as long to make
+@dataclass(slots=True)  # a frozen one takes three times as long to make, and one made by keywords twice
 class Row:
     values: dict[str, Any]
     where: str  # such as "file.jsonl, line 12"

@@ -51,8 +51,13 @@ def files_of(source: Source) -> Iterator[DataFile]:
 
 
 def file_rows(file: DataFile, reading: Reading, tally: Tally) -> Iterator[Row]:
-    for row in _format_rows(file.path, file.label, file.kind, reading, tally):
-        row.partition = file.partition
+    rows = _format_rows(file.path, file.label, file.kind, reading, tally)
+    return _in_partition(rows, file.partition) if file.partition else rows
+
+
+def _in_partition(rows: Iterator[Row], partition: dict[str, Any]) -> Iterator[Row]:
+    for row in rows:
+        row.partition = partition
         yield row
 
 
