@@ -31,7 +31,7 @@ ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...),
 MAX_FILES = 10_000  # in a folder that a `Path` names
 # They say where code is, or are made from the rest.
 INCIDENTAL = frozenset(
-    """__builtins__ __cached__ __doc__ __file__ __firstlineno__ __loader__ __module__ __name__ __package__ __path__
+    """__builtins__ __cached__ __file__ __firstlineno__ __loader__ __module__ __name__ __package__ __path__
     __slotnames__ __spec__ __warningregistry__ __dict__ __weakref__ _abc_impl""".split()  # noqa: SIM905
 )
 DYNAMIC = ("globals", "eval", "exec")  # they read what no bytecode names
@@ -57,13 +57,16 @@ class Fingerprint:
         self._counts: defaultdict[str, int] = defaultdict(int)
         self._seen: ChainMap[int, tuple[str, object]] = ChainMap()  # holding a value keeps its id its own
         self._packages: set[str] = set()
+        self._in_use: dict[str, str] = {}  # older than the version on disk, if that was upgraded after its import
 
     def digests(self) -> dict[str, str]:
         modules = sorted(self._packages - sys.stdlib_module_names)
         versions = installed.versions_of(modules) if modules else {}
         found = {part: hasher.hexdigest() for part, hasher in self._hashers.items()}
         found["Python version"] = digest_of(sys.implementation.cache_tag)
-        return found | {f"package {name}": digest_of(version) for name, version in versions.items()}
+        for name in {*versions, *modules}:
+            found[f"package {name}"] = digest_of([versions.get(name), self._in_use.get(name)])
+        return found
 
     def add(self, part: str, value: Any) -> None:
         try:
@@ -151,10 +154,8 @@ class Fingerprint:
 
     def _add_library(self, part: str, module: str, name: str) -> None:
         self._packages.add(top := module.partition(".")[0])
-        # The version on disk is newer than the one in use if it was upgraded after its import.
-        in_use = getattr(sys.modules.get(top), "__dict__", {}).get("__version__")
+        self._in_use[top] = str(getattr(sys.modules.get(top), "__dict__", {}).get("__version__"))
         self._write(part, "library", module, name)
-        self._write(f"import of {top}", str(in_use))
 
     def _add_module(self, part: str, module: types.ModuleType) -> None:
         if is_library(module.__name__):

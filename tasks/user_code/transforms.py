@@ -21,6 +21,7 @@ from lossbook.tasks.user_code.fingerprint import CODE, Fingerprint
 from lossbook.tasks.user_code.modules import PrivateImport
 
 MAX_SHOWN = 60  # characters of an argument
+MAX_SEARCHED = 1000  # items of an argument; a longer list is data, of which only a digest is stored
 PATH_TYPE = re.compile(r"\bPath\b")
 
 
@@ -50,7 +51,9 @@ class Transform:
             if kind in (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.POSITIONAL_ONLY):
                 raise InputError(f"{self.name} takes {name} only by position. Give each argument a name of its own.")
             arguments |= dict(sorted(value.items())) if kind is inspect.Parameter.VAR_KEYWORD else {name: value}
-        refuse_secrets({f"The argument {name} of {self.name}": {name: value} for name, value in arguments.items()})
+        for name, value in arguments.items():
+            if not (isinstance(value, list | tuple | dict) and len(value) > MAX_SEARCHED):
+                refuse_secrets({f"The argument {name} of {self.name}": {name: value}})
         return arguments
 
     def with_paths(self, arguments: Mapping[str, Any], base: Path) -> dict[str, Any]:

@@ -37,6 +37,7 @@ VALUES = {
     "method": "class A:\n def go(self): return @\nclass B(A):\n def go(self): return super().go()\nX = B().go",
     "property": "class X:\n @property\n def n(self): return @",
     "class attribute": "import abc\nclass X(abc.ABC):\n n = @",
+    "docstring": "class X:\n 'Say @.'",
     "slots": "class A:\n __slots__ = ('n',)\nX = A()\nX.n = @",
     "left out of its pickle": "class A:\n def __getstate__(self): return {}\nX = A()\nX.n = @",
     "dataclass": "import dataclasses\n@dataclasses.dataclass(frozen=True)\nclass A:\n n: int | None = 0\nX = A(@)",
