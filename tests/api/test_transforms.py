@@ -14,7 +14,7 @@ from lossbook.store.records import all_records
 
 import tiny
 
-pytestmark = pytest.mark.usefixtures("without_prefect", "project")
+pytestmark = pytest.mark.usefixtures("project")
 
 PREP = """
 import lossbook

@@ -74,6 +74,7 @@ def test_every_step_gives_the_output_that_its_version_is_pinned_to(tmp_path, mon
     hooked = AutoModelForCausalLM.from_pretrained("one")
     hooked.lm_head.register_forward_hook(lambda module, inputs, logits: logits + logits.sin())
     lossbook.compare(hooked, "two", "docs.jsonl", tokenizer="one", length=16, device="cpu")
+    lossbook.transform(lambda rows: (row | {"more": [{"a": 0.5}]} for row in rows))("docs.jsonl").table()
     store, found = Store.find(), {}
     prepare_for_a_quantizer(store, tmp_path)
     check_ids(store, tmp_path, monkeypatch)
