@@ -96,12 +96,12 @@ def test_a_lost_list_is_reported_and_the_next_run_brings_its_rows_back(project_r
     assert rows(store) == history_of(runs[1:3])
 
 
-def test_merging_brings_the_lists_and_upgrades_the_store_first(project_runs, tmp_path):
+def test_merging_brings_the_lists_and_upgrades_the_store(project_runs, tmp_path):
     store, runs = project_runs
     for run in runs:
         write_run(store, run)
     mine = Store(tmp_path / "mine").create()
     mine.write("store.json", b'{"format": 1}')
     assert [merge(mine, store).runs, merge(mine, store).runs, merge(store, mine).runs] == [6, 0, 0]
-    assert json.loads((mine.root / "store.json").read_bytes()) == {"format": 2}
+    assert json.loads((mine.root / "store.json").read_bytes()) == {"format": 3}
     assert rows(mine) == history_of(runs)

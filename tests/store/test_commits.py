@@ -136,8 +136,8 @@ def test_the_store_is_the_flag_then_the_variable_then_the_nearest(tmp_path, monk
 
 
 def test_a_newer_format_is_refused(store):
-    (store.root / "store.json").write_text('{"format": 3}')
-    with pytest.raises(InputError, match=r"format 3.*Upgrade lossbook"):
+    (store.root / "store.json").write_text('{"format": 4}')
+    with pytest.raises(InputError, match=r"format 4.*Upgrade lossbook"):
         Store.find(store.root)
 
 
