@@ -37,6 +37,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_object)  # not strict: a tab typed into a string is a tab
+_scan = DECODER.scan_once  # type: ignore[attr-defined]
 
 
 def json_rows(path: Path, label: str, reading: Reading, tally: Tally, *, by_line: bool) -> Iterator[Row]:
@@ -51,7 +52,9 @@ def json_rows(path: Path, label: str, reading: Reading, tally: Tally, *, by_line
             records = _unwrapped(_in_sequence(file, label), label, reading.field or "text", tally)
         for number, value, text in records:
             where = f"{label}, line {number}"
-            if problem := (not text.isascii() and undecodable(text, reading)) or _problem(value, text):
+            if type(value) is dict and len(text) <= 2 * MAX_NESTING and text.isascii() and "\\" not in text:
+                yield Row(value, where, text if by_line else None)  # nothing below can be wrong with it
+            elif problem := undecodable(text, reading) or _problem(value, text):
                 bad_row(where, problem, reading, tally)
             else:
                 values = value if isinstance(value, dict) else {"text": value}
@@ -71,13 +74,17 @@ def _starts_by_line(start: str) -> bool:
 def _by_line(file: TextIO, label: str, reading: Reading, tally: Tally) -> Iterator[Record]:
     for number, line in lines(file, label):
         line = line.rstrip("\r\n")
+        try:  # `decode` spends as long on the spaces round a short value as on the value
+            value, end = _scan(line, 0)
+        except (StopIteration, ValueError, RecursionError):
+            end = -1
+        if end == len(line):
+            yield number, value, line
+            continue
         if not line.strip(" \t\r\x1a"):  # DOS ends a file with 0x1A
             continue
         try:
-            # `decode` spends as long on the spaces round a short value as on the value.
-            value, end = DECODER.raw_decode(line) if line[0] == "{" else (None, 0)
-            if end < len(line):
-                value = DECODER.decode(line)
+            value = DECODER.decode(line)
         except (ValueError, RecursionError) as error:
             bad_row(f"{label}, line {number}", undecodable(line, reading) or _not_json(error, True), reading, tally)
         else:
@@ -102,7 +109,7 @@ def _not_json(error: Exception, with_column: bool) -> str:
 def _problem(value: Any, text: str) -> str | None:
     if not isinstance(value, (dict, str)) and value is not None:
         return f"a row must be an object or a string, not {'a list' if isinstance(value, list) else repr(value)[:40]}"
-    if len(text) > MAX_NESTING and text.count("[") + text.count("{") > MAX_NESTING and _nests_too_deep(value):
+    if text.count("[") + text.count("{") > MAX_NESTING and _nests_too_deep(value):
         return TOO_DEEP
     if "\\" in text and ESCAPED_SURROGATE.search(text):
         is_half = first_surrogate(json.dumps(value, ensure_ascii=False)) is not None

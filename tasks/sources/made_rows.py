@@ -5,6 +5,7 @@ the rows so far are written again. A column of dicts that Arrow would change, by
 """
 
 import contextlib
+import itertools
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -22,7 +23,7 @@ from lossbook.store.folder import Store
 from lossbook.store.keys import digest_of
 from lossbook.tasks.sources.options import MAX_NESTING, TOO_DEEP
 
-MAX_BATCH_ROWS = 4096
+MAX_BATCH_ROWS = 2048
 BATCH_BYTES = 4 << 20
 GROUP_BYTES = 8 << 20
 SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
@@ -37,31 +38,36 @@ class _UnfitError(Exception):
 def store_rows(store: Store, rows: Iterable[Any], name: str, place: Callable[[], str]) -> tuple[Stored, pa.Schema]:
     """`name` is the transform's, and `place` says where it is in its source."""
     with contextlib.ExitStack() as stack:
-        file, held, count, size = None, [], 0, 16
+        file, count, size, copies = None, 0, 16, _copies(rows, place)
         try:
-            for row in _copies(rows, place):
-                held.append(row)
-                if len(held) >= size:
-                    file, taken = _added(store, stack, file, held, count)
-                    count += len(held)
-                    held, size = [], max(1, min(MAX_BATCH_ROWS, 2 * size, BATCH_BYTES * size // (taken + 1)))
-            if held:
-                file, _ = _added(store, stack, file, held, count)
+            while held := list(itertools.islice(copies, size)):
+                file, taken = _added(store, stack, file, held, count)
+                count, size = (
+                    count + len(held),
+                    max(1, min(MAX_BATCH_ROWS, 2 * size, BATCH_BYTES * size // (taken + 1))),
+                )
         except _UnfitError as error:
             raise InputError(f"The transform {name} {error}") from None
         if file is None:
             raise InputError(f"The transform {name} yielded no rows. Check its conditions and its source.")
         file.close()
-        return store.put(file.path, "source", digest=file.digest(), count=count + len(held)), file.schema
+        return store.put(file.path, "source", digest=file.digest(), count=count), file.schema
 
 
 def _copies(rows: Iterable[Any], place: Callable[[], str]) -> Iterator[dict[str, Any]]:
     """The function may go on to change what it has yielded."""
     columns = None
     for row in rows:
-        if type(row) is not dict and not isinstance(row, Mapping):
+        if type(row) is dict:
+            copy = row.copy()
+            for value in row.values():
+                if type(value) not in SCALARS:
+                    copy = _copy(row)
+                    break
+        elif isinstance(row, Mapping):
+            copy = _copy(row)
+        else:
             raise _UnfitError(f'yielded a {type(row).__name__} {place()}. Yield dicts, such as {{"text": ...}}.')
-        copy = dict(row) if SCALARS.issuperset(map(type, row.values())) else _copy(row)
         if copy.keys() != columns:
             if columns is not None:
                 raise _UnfitError(
