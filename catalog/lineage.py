@@ -10,8 +10,8 @@ from lossbook.store.errors import InputError
 from lossbook.store.folder import Store
 
 # These are shown one by one, by name. All others are steps on the way.
-NAMED_KINDS = ("score", "comparison", "model", "source", "tokenizer", "calibration", "token_file", "decoded", "tool")
-NAMED_KINDS += ("code",)
+NAMED_KINDS = {"score", "comparison", "model", "source", "tokenizer", "calibration", "token_file", "decoded"}
+NAMED_KINDS |= {"tool", "code"}
 NAMES = """
     SELECT digest, kind, coalesce(asked.name, artifacts.name) AS name
     FROM artifacts LEFT JOIN (

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from lossbook.flows.execute import pipeline
+from lossbook.flows.inputs import SourceSpec
 from lossbook.flows.options.declare import listed
 from lossbook.flows.options.groups import CompareOptions, Spec
 from lossbook.flows.pipelines.comparisons import Baseline, as_reference, compared
@@ -15,7 +16,6 @@ from lossbook.flows.run import Run
 from lossbook.flows.run_file import Deliver
 from lossbook.store.errors import InputError
 from lossbook.tasks.models.locate import ModelFiles
-from lossbook.tasks.sources.locate import Source
 
 
 @pipeline("compare", CompareOptions)
@@ -24,7 +24,7 @@ def compare_pipeline(
     options: CompareOptions,
     reference: Spec | ModelFiles,
     models: Sequence[Spec | ModelFiles],
-    data: Sequence[Spec | Source],
+    data: Sequence[SourceSpec],
 ) -> Deliver:
     inputs, names, output = run.inputs, listed(options.get("name")), ScoreFile(options)
     check_limits(options)

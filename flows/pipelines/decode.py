@@ -1,6 +1,7 @@
 """`decode`: a token file back to text."""
 
 from lossbook.flows.execute import pipeline
+from lossbook.flows.inputs import SourceSpec
 from lossbook.flows.options.groups import DecodeOptions, Spec
 from lossbook.flows.pipelines.token_files import token_file_tokens
 from lossbook.flows.pipelines.tokenize import SUFFIXES, write_file
@@ -11,7 +12,6 @@ from lossbook.store.exports import check_target
 from lossbook.store.records import Record
 from lossbook.tasks.formats.token_layout import IDS
 from lossbook.tasks.models.locate import TokenizerFiles
-from lossbook.tasks.sources.locate import Source
 from lossbook.tasks.sources.options import Reading
 from lossbook.tasks.sources.tokenized import token_file
 from lossbook.tasks.steps.token_files import decode
@@ -19,7 +19,7 @@ from lossbook.tasks.steps.token_files import decode
 
 @pipeline("decode", DecodeOptions)
 def decode_pipeline(
-    run: Run, options: DecodeOptions, file: Spec | Source, tokenizer: Spec | TokenizerFiles, out: Spec
+    run: Run, options: DecodeOptions, file: SourceSpec, tokenizer: Spec | TokenizerFiles, out: Spec
 ) -> None:
     source, target = run.inputs.source(file), run.inputs.output(out)
     check_target(target, inputs=source.files)

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from lossbook.flows.execute import pipeline
-from lossbook.flows.inputs import Inputs
+from lossbook.flows.inputs import Inputs, SourceSpec
 from lossbook.flows.options.declare import listed
 from lossbook.flows.options.groups import EvalOptions, Spec
 from lossbook.flows.outcome import Outcome
@@ -22,7 +22,7 @@ from lossbook.tasks.sources.locate import Source
 
 @pipeline("eval", EvalOptions)
 def eval_pipeline(
-    run: Run, options: EvalOptions, models: Sequence[Spec | ModelFiles], data: Sequence[Spec | Source]
+    run: Run, options: EvalOptions, models: Sequence[Spec | ModelFiles], data: Sequence[SourceSpec]
 ) -> Deliver:
     inputs, output = run.inputs, ScoreFile(options)
     check_limits(options)
@@ -49,7 +49,7 @@ class ScoreFile:
         if self._target and self._sums_only and self._target.suffix.lower() == ".safetensors":
             raise InputError("--sums-only keeps no per-token values for a matrix. Write .parquet, or drop it.")
 
-    def checked_sources(self, inputs: Inputs, data: Sequence[Spec | Source]) -> list[Source]:
+    def checked_sources(self, inputs: Inputs, data: Sequence[SourceSpec]) -> list[Source]:
         sources = list({source.name: source for source in map(inputs.source, data)}.values())
         if not sources:
             raise InputError("No source was given. Name one with --data.")

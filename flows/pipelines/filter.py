@@ -11,7 +11,7 @@ from typing import Any
 from lossbook.catalog.conditions import check_condition, mentions, rows_where
 from lossbook.catalog.lookups import current_of_kind
 from lossbook.flows.execute import pipeline
-from lossbook.flows.inputs import Inputs
+from lossbook.flows.inputs import Inputs, SourceSpec
 from lossbook.flows.options.declare import pick
 from lossbook.flows.options.groups import FilterOptions, SelectOptions, Spec, TraceOptions
 from lossbook.flows.outcome import Outcome
@@ -39,7 +39,7 @@ def filter_pipeline(
     run: Run,
     options: FilterOptions,
     model: Spec | ModelFiles,
-    data: Spec | Source,
+    data: SourceSpec,
     out: Spec,
     reference: Spec | ModelFiles | None = None,
 ) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from lossbook.flows.execute import pipeline
-from lossbook.flows.inputs import Inputs, text_of
+from lossbook.flows.inputs import Inputs, SourceSpec, text_of
 from lossbook.flows.options.declare import checked, listed, pick
 from lossbook.flows.options.groups import CalibOptions, Spec
 from lossbook.flows.options.sweeps import SweepOptions, SweepSetOptions
@@ -26,7 +26,6 @@ from lossbook.tasks.calibration.recipe import DATA
 from lossbook.tasks.calibration.recipe_file import RecipeFile
 from lossbook.tasks.models.locate import ModelFiles
 from lossbook.tasks.quantizers.models import GGUF
-from lossbook.tasks.sources.locate import Source
 
 SEEDS = 3  # by default, where there are recipes to rank
 
@@ -39,7 +38,7 @@ def sweep_pipeline(
     tool: str,
     schemes: Sequence[str],
     recipes: Sequence[Spec],
-    data: Sequence[Spec | Source],
+    data: Sequence[SourceSpec],
 ) -> Deliver:
     if stray := options.keys() & {"experiment", "step"}:
         raise InputError(f"{min(stray)} is for checkpoints, and a sweep makes none. Drop it.")

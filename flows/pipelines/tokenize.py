@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from lossbook.flows.execute import pipeline
-from lossbook.flows.inputs import name_entry
+from lossbook.flows.inputs import SourceSpec, name_entry
 from lossbook.flows.options.declare import pick
 from lossbook.flows.options.groups import ReadOptions, ScoreOptions, Spec, TokenizeOptions
 from lossbook.flows.pipelines.tokens import Columns, document_tokens, source_stream, vocabulary_of
@@ -32,7 +32,7 @@ EXAMPLE_LENGTH = 2048
 
 @pipeline("tokenize", TokenizeOptions)
 def tokenize_pipeline(
-    run: Run, options: TokenizeOptions, data: Spec | Source, tokenizer: Spec | TokenizerFiles, out: Spec
+    run: Run, options: TokenizeOptions, data: SourceSpec, tokenizer: Spec | TokenizerFiles, out: Spec
 ) -> None:
     form = "reward" if options.get("reward_model") else options.get("protocol") or "text"
     if (options.get("bos") or options.get("eos")) and form != "responses":

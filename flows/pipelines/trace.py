@@ -3,7 +3,7 @@
 from typing import Any
 
 from lossbook.flows.execute import pipeline
-from lossbook.flows.inputs import Inputs
+from lossbook.flows.inputs import Inputs, SourceSpec
 from lossbook.flows.options.declare import check_least
 from lossbook.flows.options.groups import Spec, TraceOptions
 from lossbook.flows.outcome import Outcome
@@ -17,13 +17,12 @@ from lossbook.store.keys import digest_of
 from lossbook.store.runs import Entry
 from lossbook.tasks.engines.scorer import TRANSFORMERS
 from lossbook.tasks.models.locate import IncompleteCheckpointError, ModelFiles, TokenizerFiles
-from lossbook.tasks.sources.locate import Source
 from lossbook.tasks.steps.traces import trace
 
 
 @pipeline("trace", TraceOptions)
 def trace_pipeline(
-    run: Run, options: TraceOptions, model: Spec | ModelFiles | None, data: Spec | Source, index: int = 0
+    run: Run, options: TraceOptions, model: Spec | ModelFiles | None, data: SourceSpec, index: int = 0
 ) -> Deliver:
     """With no model, the option `tokenizer` alone decides the positions."""
     check_least("index", index, 0)

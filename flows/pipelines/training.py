@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from lossbook.flows.execute import pipeline
+from lossbook.flows.inputs import SourceSpec
 from lossbook.flows.options.groups import CallbackOptions, Spec, StepOptions
 from lossbook.flows.pipelines.gates import check_limits
 from lossbook.flows.pipelines.metrics import check_metrics
@@ -11,7 +12,6 @@ from lossbook.flows.pipelines.scores import Evaluation, at_step, data_for
 from lossbook.flows.run import Run
 from lossbook.tasks.models.locate import ModelFiles
 from lossbook.tasks.models.training import Training
-from lossbook.tasks.sources.locate import Source
 
 
 @pipeline("eval", CallbackOptions)
@@ -19,7 +19,7 @@ def training_pipeline(
     run: Run,
     options: CallbackOptions,
     model: Spec | ModelFiles,
-    data: Spec | Source,
+    data: SourceSpec,
     folder: Spec,
     at: StepOptions,
     prepare_only: bool,

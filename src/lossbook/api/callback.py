@@ -39,6 +39,7 @@ class LossbookCallback(TrainerCallback):
         *,
         experiment: str | None = None,
         every: int | None = None,
+        dataset: str | None = None,
         **options: Unpack[CallbackOptions],
     ) -> None:
         check_least("every", every, 1)
@@ -47,6 +48,9 @@ class LossbookCallback(TrainerCallback):
         self._metrics = list(checked(options, CallbackOptions).get("metrics") or ())
         if taken := {"loss", *LOGGED}.intersection(self._metrics):
             raise InputError(f"The callback logs {min(taken)} by itself. Give that metric another name.")
+        if dataset is not None and isinstance(data, Mapping):
+            raise InputError("dataset is one name, and there are several datasets. Drop it.")
+        self._dataset = dataset
         self._data = {f"{key}_": one for key, one in data.items()} if isinstance(data, Mapping) else {"": data}
         self._options, self._experiment, self._every = options, experiment, every
         self._is_training = False
@@ -137,7 +141,8 @@ class LossbookCallback(TrainerCallback):
         with InMemory() as objects, _borrowed(parts["model"]):
             options = objects.options({**self._options, "tokenizer": getattr(tokenizer, "tokenizer", tokenizer)})
             model, at = objects.model(parts["model"], None), StepOptions(experiment=experiment, step=step)
-            outcome = training_pipeline(model, objects.data(data), folder, at, prepare_only, **options)
+            source = objects.data(data, self._dataset)
+            outcome = training_pipeline(model, source, folder, at, prepare_only, **options)
         replace(outcome, notes=[note for note in outcome.notes if note not in self._told]).or_raise()
         self._told.update(outcome.notes)
         if prepare_only:
