@@ -6,6 +6,7 @@ from lossbook.flows.execute import pipeline
 from lossbook.flows.options.groups import ReadOptions, RunOptions, Spec
 from lossbook.flows.run import Run
 from lossbook.flows.run_file import Deliver
+from lossbook.store.errors import InputError
 from lossbook.store.exports import check_target
 from lossbook.tasks.sources.options import Reading
 from lossbook.tasks.user_code.transforms import Transformed
@@ -22,6 +23,8 @@ def transform_pipeline(run: Run, options: TransformOptions, data: Transformed, o
     from lossbook.tasks.sources.row_writer import EXTENSIONS, write_rows
     from lossbook.tasks.sources.rows import files_of
 
+    if "field" in options:
+        raise InputError("field chooses the text to score, and here all columns are given. Drop it.")
     if target := None if out is None else run.inputs.output(out):
         check_target(target, EXTENSIONS)
     source = run.inputs.source(data)

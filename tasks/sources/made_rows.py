@@ -9,6 +9,7 @@ import itertools
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +90,10 @@ def _copy(value: Any, depth: int = 0) -> Any:
         return {key: _copy(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(value) if SCALARS.issuperset(map(type, value)) else [_copy(item, depth + 1) for item in value]
+    if isinstance(value, set | frozenset):
+        raise _UnfitError("yielded a set, whose order differs from run to run. Yield sorted(...) of it.")
+    if type(value).__name__ in ("NAType", "NaTType"):
+        return None
     is_time = getattr(getattr(value, "dtype", None), "kind", None) in ("m", "M")  # it would become a number
     return _copy(value.tolist(), depth + 1) if hasattr(value, "tolist") and not is_time else value
 
@@ -204,7 +209,10 @@ def _column(name: str, values: list[Any], before: int) -> pa.Array:
 
 
 def _array(values: list[Any]) -> pa.Array:
-    kinds = set(map(type, values))
+    if float in (kinds := set(map(type, values))):  # pandas spells null as NaN, in a column of any type
+        kinds = set(map(type, values := [None if one != one else one for one in values]))
+    if datetime in kinds and len({one.tzinfo is None for one in values if type(one) is datetime}) > 1:
+        raise TypeError  # Arrow would drop the zone, or make one up
     if _holds_dict(values, kinds):
         with contextlib.suppress(*UNFIT):
             array = pa.array(values)

@@ -56,6 +56,7 @@ class Fingerprint:
         self._hashers: defaultdict[str, blake3] = defaultdict(blake3)
         self._counts: defaultdict[str, int] = defaultdict(int)
         self._seen: ChainMap[int, tuple[str, object]] = ChainMap()  # holding a value keeps its id its own
+        self._variable = CODE  # the one whose value is being walked
         self._packages: set[str] = set()
         self._in_use: dict[str, str] = {}  # older than the version on disk, if that was upgraded after its import
 
@@ -196,7 +197,9 @@ class Fingerprint:
             self._add_read("global", vars(value), tuple(rest))
         else:
             self._write(part := CODE if isinstance(value, CODE_TYPES) else f"{role} {name}", name)
+            outer, self._variable = self._variable, f"{role} {name}"
             self._add(part, value)
+            self._variable = outer
 
     def _add_import(self, name: str, wanted: tuple[str, ...], package: str | None) -> None:
         """One within a function. The user's module is imported now, and a library only when the function runs."""
@@ -221,7 +224,7 @@ class Fingerprint:
             if type(value) in ATOMS:
                 return repr(value)
             alone = Fingerprint(self._owner, has_version=self._has_version)
-            alone._seen = self._seen.new_child()
+            alone._seen, alone._variable = self._seen.new_child(), self._variable
             alone._add(part, value)
             return digest_of({name: hasher.hexdigest() for name, hasher in alone._hashers.items()})
 
@@ -229,8 +232,9 @@ class Fingerprint:
 
     def _refuse(self, part: str, problem: str) -> None:
         if not self._has_version:
+            what = self._variable if part == CODE else part
             raise InputError(
-                f"{self._owner} cannot be cached: its {part} {problem}, which cannot be keyed. Make that inside the "
+                f"{self._owner} cannot be cached: its {what} {problem}, which cannot be keyed. Make that inside the "
                 'function; or write @lossbook.transform(version="1"), and change the version whenever it changes.'
             ) from None
         self._write(part, "unkeyed")

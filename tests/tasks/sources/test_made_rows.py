@@ -54,6 +54,11 @@ def test_rows_that_differ_have_different_digests(store):
     assert len({stored(store, [{"x": value} for value in column]).digest for column in columns}) == len(columns)
 
 
+def test_nan_is_null_as_in_pandas(store):
+    rows = [{"x": np.nan}] * 20 + [{"x": "a"}]
+    assert read(store, stored(store, rows)) == [{"x": None}] * 20 + [{"x": "a"}]
+
+
 def test_a_row_is_stored_as_it_was_when_it_was_yielded(store):
     def rows():
         row = {"ids": [], "n": np.int64(0)}
@@ -75,6 +80,8 @@ def test_a_row_is_stored_as_it_was_when_it_was_yielded(store):
         ([{"a": 1}] * 16 + [{"a": None}, {"a": "x"}], "string as 'a' in its row 18"),
         ([{"a": 1.5}, {"a": True}], "True"),
         ([{"a": ["x"]}, {"a": [b"x"]}], "row 2"),
+        ([{"a": {"x", "y"}}], "sorted"),
+        ([{"a": datetime.datetime(2020, 1, 1, tzinfo=zone)} for zone in (None, datetime.UTC)], "row 2"),
         ([{"a": object()}], r"\(object\)"),
         ([{"a": 1 << 70}], "cannot hold"),
         ([{"a": "\ud800"}], "cannot hold"),

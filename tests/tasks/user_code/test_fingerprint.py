@@ -128,6 +128,8 @@ def test_what_cannot_be_keyed_is_refused_until_there_is_a_version(tmp_path):
     source = "import lossbook, threading\nX = [threading.Lock()]\n"
     with pytest.raises(InputError, match=r"global X holds a _thread\.lock.*version="):
         parts(tmp_path, source + PLAIN)
+    with pytest.raises(InputError, match="global X holds a generator"):
+        parts(tmp_path, "class X:\n ids = (n for n in 'a')\n" + PLAIN)
     with pytest.raises(InputError, match=r"function f calls globals\(\).*version="):
         parts(tmp_path, "def f(rows): yield globals()['X']")
     one, two = (parts(tmp_path, f"{source}@lossbook.transform(version='{n}')\n{PLAIN}") for n in "12")
