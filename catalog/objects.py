@@ -47,16 +47,16 @@ def warn_of_losses(store: Store, connection: duckdb.DuckDBPyConnection, kinds: C
         "damaged or deleted. Run the command that made them again.",
     )
     _warn_of(
-        [name for file, name in rows if store.let_go(file) == "remote"],
+        [name for file, name in rows if store.eviction(file) == "remote"],
         "left in the remote. Fetch the per-token values with `lossbook pull URL`, or `lossbook pull URL --only MODEL`.",
     )
 
 
-def _warn_of(names: list[str], fate: str) -> None:
+def _warn_of(names: list[str], cause: str) -> None:
     if names:
         first, *more = dict.fromkeys(names)
         others = f" and {len(more):,} more" if more else ""
-        log.warning(f"The rows of {first!r}{others} are left out, because their file was {fate}")
+        log.warning(f"The rows of {first!r}{others} are left out, because their file was {cause}")
 
 
 @functools.cache

@@ -140,7 +140,7 @@ class Run:
     # Objects
 
     def need(self, *artifacts: Stored) -> None:
-        """Say that these will be handed out, so they must be there, and sound, even if `gc` took them."""
+        """Say that these will be handed out, so they must be there, and valid, even if `gc` took them."""
         if self.dry_run:  # it sets nothing aside, and fetches nothing
             self._expect(set(artifacts))
         else:

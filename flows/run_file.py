@@ -101,8 +101,8 @@ class RunWriter:
         try:
             return results_of(self._store, file)
         except KeyError:  # the catalog has no row for a record that went bad after this run had read or written it
-            sound = {record.id for record in all_records(self._store)}
-            if gone := {entry.record_id for entry in file.entries if entry.record_id} - sound:
+            valid = {record.id for record in all_records(self._store)}
+            if gone := {entry.record_id for entry in file.entries if entry.record_id} - valid:
                 raise GoneError(frozenset(f"The record {name}" for name in gone)) from None
             raise
 

@@ -41,7 +41,7 @@ class Cache:
     def find(self, call: Call) -> Record | None:
         """The record that answers the call, if there is one and its objects are whole."""
         record = self._newest(call)
-        return record if record and all(map(self._is_sound, record.made)) else None
+        return record if record and all(map(self._is_valid, record.made)) else None
 
     def look_up(self, calls: Sequence[Call]) -> dict[str, Record]:
         """The remote's records for those of the calls that it can answer, by key."""
@@ -57,10 +57,10 @@ class Cache:
         if self.force:
             return "--force was given"
         if newest := self._newest(call):
-            fates = {self.store.let_go(one.file) for one in newest.made if one.file in self.needed}
-            if "collected" in fates:
+            tombstones = {self.store.eviction(one.file) for one in newest.made if one.file in self.needed}
+            if "collected" in tombstones:
                 return "gc took its output, which is needed now"
-            if "remote" in fates:
+            if "remote" in tombstones:
                 return "its output is needed now, and was left in a remote from which it could not be fetched"
             return "a file of its output was damaged or missing"
         changes = ", ".join(
@@ -97,15 +97,15 @@ class Cache:
         other_version, records = None, filter(self._may_serve, records_of(self.store, call.action))
         for record in records:
             if record.key == call.key:
-                if all(map(self._is_sound, record.made)):
+                if all(map(self._is_valid, record.made)):
                     return record
                 # It may be from a machine whose clock is ahead, and must not hide the one that this run made instead.
                 return next((own for own in records if (own.key, own.run_id) == (call.key, self.run_id)), record)
-            if self.across_versions and other_version is None and all(map(self._is_sound, record.made)):
+            if self.across_versions and other_version is None and all(map(self._is_valid, record.made)):
                 other_version = record
         return other_version
 
-    def _is_sound(self, artifact: Stored) -> bool:
+    def _is_valid(self, artifact: Stored) -> bool:
         return self.store.has(artifact) or (artifact.file not in self.needed and self.store.was_collected(artifact))
 
     def _compute(self, calls: list[Call]) -> None:

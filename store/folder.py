@@ -30,8 +30,8 @@ FOLDERS = ("objects", "records", "runs", "unpublished", "locks", "tmp")
 DAMAGED = "damaged"
 UNFINISHED = ".lossbook-tmp"  # starts the name of what is being written where there is no `tmp/` of ours
 READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
-Fate = Literal["collected", "remote", "lost", "resend"]
-LET_GO: tuple[Fate, ...] = ("remote", "collected")  # an object with such a mark is absent on purpose
+Tombstone = Literal["collected", "remote", "lost", "resend"]
+EVICTED: tuple[Tombstone, ...] = ("remote", "collected")  # an object with such a mark is absent on purpose
 # A long step writes its objects well before their record, so a file that nothing names may still be in use.
 LEFTOVER_SECONDS = 24 * 3600
 
@@ -184,13 +184,13 @@ class Store:
         self.pin([file])
         if self.is_damaged(file):
             self.move_aside(file)
-        # Replacing a sound copy would make those who are reading it start again. But `gc` may take an old one for a
+        # Replacing a valid copy would make those who are reading it start again. But `gc` may take an old one for a
         # leftover, having listed the records before ours was written.
         if age(self.root / file) > LEFTOVER_SECONDS / 2:
             temporary.chmod(temporary.stat().st_mode & 0o444)
             self.install(temporary, file)
-        for fate in (*LET_GO, "lost"):
-            self.mark(file, fate).unlink(missing_ok=True)
+        for tombstone in (*EVICTED, "lost"):
+            self.mark(file, tombstone).unlink(missing_ok=True)
 
     def has(self, artifact: Stored) -> bool:
         try:
@@ -245,21 +245,21 @@ class Store:
         if OBJECT_NAME.fullmatch(name):
             self.mark_lost(name)
 
-    def mark(self, file: str, fate: Fate) -> Path:
+    def mark(self, file: str, tombstone: Tombstone) -> Path:
         """An empty file that says what became of an object.
 
         `gc` took it; or it was left in a remote; or its loss has been told of; or a remote's copy was damaged.
         """
-        return self.root / f"{file}.{fate}"
+        return self.root / f"{file}.{tombstone}"
 
     def mark_lost(self, file: str) -> None:
         leave_mark(self.mark(file, "lost"))
-        for fate in LET_GO:
-            self.mark(file, fate).unlink(missing_ok=True)
+        for tombstone in EVICTED:
+            self.mark(file, tombstone).unlink(missing_ok=True)
 
-    def let_go(self, file: str) -> Fate | None:
+    def eviction(self, file: str) -> Tombstone | None:
         """The mark that says that the object is absent on purpose, if it has one."""
-        return next((fate for fate in LET_GO if self.mark(file, fate).exists()), None)
+        return next((tombstone for tombstone in EVICTED if self.mark(file, tombstone).exists()), None)
 
     def objects(self, kind: str = "*") -> Iterator[str]:
         """The name of every object that is there."""
@@ -269,7 +269,7 @@ class Store:
 
     def was_collected(self, artifact: Stored) -> bool:
         """Whether it is absent on purpose: `gc` took it, or it was left in a remote."""
-        return bool(self.let_go(artifact.file)) and not (self.root / artifact.file).exists()
+        return bool(self.eviction(artifact.file)) and not (self.root / artifact.file).exists()
 
     @contextlib.contextmanager
     def lock(self, name: str, *, waiting_for: str | None = None, keep: bool = False) -> Iterator[None]:

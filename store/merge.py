@@ -50,11 +50,11 @@ def _bring_object(store: Store, other: Store, file: str, ours: bool, merged: Mer
                 merged.objects += 1
                 return
     spoiled = other.is_damaged(file)
-    let_go = None if spoiled else other.let_go(file)
-    if spoiled or not (ours or let_go or other.mark(file, "lost").exists()):
+    eviction = None if spoiled else other.eviction(file)
+    if spoiled or not (ours or eviction or other.mark(file, "lost").exists()):
         merged.damaged.append(file)
     if not ours:
-        leave_mark(store.mark(file, let_go or "lost"))
+        leave_mark(store.mark(file, eviction or "lost"))
 
 
 def _bring_file(store: Store, other: Store, name: str, ours: str, merged: Merged) -> bool:

@@ -60,25 +60,25 @@ def is_absent(store: Store, file: str) -> bool:
         return False
     # A run that makes it again puts the file there before it clears the mark, so the file is looked for last.
     with pins.gc_paused(store.root):
-        return not (store.let_go(file) or (store.root / file).exists())
+        return not (store.eviction(file) or (store.root / file).exists())
 
 
 def damaged_of_kind(store: Store, kind: str) -> list[str]:
     """For a reader that cannot check for itself, as DuckDB cannot.
 
-    An object that was sound is hashed again only when its stat fields change, or after a week.
+    An object that was valid is hashed again only when its stat fields change, or after a week.
     """
-    subject, now = ["sound objects", platform.node(), str(store.root), kind], time.time()
-    known, sound, damaged = recall(subject) or {}, {}, []
+    subject, now = ["valid objects", platform.node(), str(store.root), kind], time.time()
+    known, valid, damaged = recall(subject) or {}, {}, []
     for file in store.objects(kind):
         with contextlib.suppress(FileNotFoundError):
             found = stamp(path := store.root / file)
             if file in known and known[file][0] == found and now - known[file][1] < RECHECK_SECONDS:
-                sound[file] = known[file]
+                valid[file] = known[file]
             elif store.is_damaged(file):
                 damaged.append(file)
             elif now - path.stat().st_ctime > SETTLE_SECONDS:
-                sound[file] = [found, int(now)]
-    if sound != known:
-        remember(subject, sound)
+                valid[file] = [found, int(now)]
+    if valid != known:
+        remember(subject, valid)
     return damaged

@@ -57,7 +57,7 @@ def lay_out(store: Store, files: NamedFiles) -> None:
     folder = folder_of(store, files)
     for name, artifact in files:
         path, link = store.root / artifact.file, folder / name
-        if not _is_sound(path, before := stamp(path)):
+        if not _is_valid(path, before := stamp(path)):
             raise DamagedError(frozenset([artifact.file]))
         if store.reads is not None:
             store.reads[artifact.file] = before
@@ -75,6 +75,6 @@ def remove_broken_layouts(store: Store) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_sound(path: Path, stamp: str) -> bool:
+def _is_valid(path: Path, stamp: str) -> bool:
     """Once for a process, since a long score has hundreds of tasks that take the same weights."""
     return hash_file(path) == path.stem

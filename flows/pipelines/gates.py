@@ -162,14 +162,14 @@ def _outcomes(
 
 
 def _tell(run: Run, result: Entry, failed: list[Json]) -> None:
-    body, standing = result.body, []
+    body, unsettled = result.body, []
     for outcome in failed:
         if reason := run.verdicts.reason(outcome["key"]):
             run.note(f"{body['model']} is beyond a limit, and that was accepted: {reason}")
         else:
-            standing.append(outcome)
-    told = [(one["key"], described(body | one)) for one in standing[:MAX_TOLD]]
-    if rest := standing[MAX_TOLD:]:
+            unsettled.append(outcome)
+    told = [(one["key"], described(body | one)) for one in unsettled[:MAX_TOLD]]
+    if rest := unsettled[MAX_TOLD:]:
         more = counted(len(rest), "more {limit is|limits are} not met")
         told.append((rest[0]["key"], f"{body['model']} on {body['dataset']}: {more}. The view `gates` has them."))
     for key, text in told:

@@ -183,7 +183,7 @@ def checked_parts(run: Run, base: ModelFiles, calibration: NamedSet) -> Record:
         theirs = theirs or vocabulary_table(run.cache.store, digest)
         call = theirs and match_vocabularies(reference=theirs, other=ours.table, padded=True)
         store = run.cache.store
-        is_known = theirs and (store.has(theirs) or store.let_go(theirs.file) == "remote")
+        is_known = theirs and (store.has(theirs) or store.eviction(theirs.file) == "remote")
         if not (call and (run.has(call) or is_known)) or run.step(call).facts["differing"]:
             raise InputError(
                 f"The set {name} was tokenized with another vocabulary than that of {base.name}. "

@@ -99,7 +99,7 @@ class Evidence:
 
 
 class Lineage:
-    """Carries each fault to all that was made from its record. What a sound record has made too is right."""
+    """Carries each fault to all that was made from its record. What a valid record has made too is right."""
 
     def __init__(self, records: Iterable[Record], faults: Mapping[str, Collection[str]]) -> None:
         self._faults, self._found = faults, dict[str, frozenset[str]]()

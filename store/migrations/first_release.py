@@ -12,7 +12,7 @@ from lossbook.store.records import Record
 from lossbook.store.runs import StoredRun
 
 Json = dict[str, Any]
-Sighting = tuple[str, str, str]  # the store, a model's name and its digest
+Occurrence = tuple[str, str, str]  # the store, a model's name and its digest
 MARK = "first_release"  # in the head of a run that has been rewritten
 GGUF_WITH_SETTINGS = re.compile(r"llama|gemma[2-4]|phi3|qwen|stablelm|starcoder2|nemotron|lfm2|minimax|falcon")
 LLM_C_HEADER_ID = 55432  # a larger vocabulary let that header pass for ids
@@ -27,19 +27,19 @@ class Origins:
 
     def __init__(self, store_root: Path) -> None:
         self._project = store_root.parent if store_root.name == DEFAULT_NAME else None
-        self._later: dict[Sighting, str] = {}  # where format 2 first saw those bytes
+        self._later: dict[Occurrence, str] = {}  # where format 2 first saw those bytes
         self._elsewhere: set[str] = set()  # names that format 2 has given to paths outside the project
-        self._hosts: dict[Sighting, str] = {}
+        self._hosts: dict[Occurrence, str] = {}
         self._last_hosts: dict[tuple[str, str], str] = {}  # by store and name
 
     def see(self, run: StoredRun, entries: list[Json]) -> None:
         """Each run, oldest first."""
         for entry in (one for one in entries if one["kind"] == "model"):
-            sighting = store, name, _ = run.merged_from, entry["body"]["name"], entry["digest"]
+            occurrence = store, name, _ = run.merged_from, entry["body"]["name"], entry["digest"]
             if is_first_release(run):
-                self._hosts[sighting] = self._last_hosts[store, name] = run.head["host"]
+                self._hosts[occurrence] = self._last_hosts[store, name] = run.head["host"]
             elif origin := entry["body"].get("origins", {}).get("name"):
-                self._later.setdefault(sighting, origin)
+                self._later.setdefault(occurrence, origin)
                 project = run.head["root"].rpartition("/")[0]
                 if not store and origin.endswith(f"/{name}") and not origin.startswith(f"{project}/"):
                     self._elsewhere.add(name)
@@ -63,18 +63,18 @@ class Origins:
 
         return list(map(with_origins, entries))
 
-    def _of(self, sighting: Sighting, typed: str) -> str:
-        store, name, _ = sighting
+    def _of(self, occurrence: Occurrence, typed: str) -> str:
+        store, name, _ = occurrence
         if typed.startswith("hf:"):
             return f"hf:{name}" if typed.startswith(f"hf:{name.partition('@')[0]}") else typed.rpartition("@")[0]
         if name.startswith("hf:"):
             return name
-        if sighting in self._later:
-            return self._later[sighting]
+        if occurrence in self._later:
+            return self._later[occurrence]
         # Unless --name was given, the name is right from the project, wherever the command was typed.
         path = name if typed and name.endswith(typed.lstrip("./")) else typed
-        if sighting in self._hosts and self._hosts[sighting] != self._last_hosts[store, name]:
-            return f"{self._hosts[sighting]}:{path}"
+        if occurrence in self._hosts and self._hosts[occurrence] != self._last_hosts[store, name]:
+            return f"{self._hosts[occurrence]}:{path}"
         if self._project and path and not store:
             whole = self._project / path
             if name in self._elsewhere or whole.exists() or ("/" in path and whole.parent.is_dir()):

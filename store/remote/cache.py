@@ -219,7 +219,7 @@ class RemoteCache:
 
     def _was_promised(self, file: str) -> bool:
         """What `gc` took here may never have been pushed."""
-        return self.store.let_go(file) != "collected" and not self.store.mark(file, "lost").exists()
+        return self.store.eviction(file) != "collected" and not self.store.mark(file, "lost").exists()
 
     def _warn_of(self, files: list[str], problem: str) -> None:
         if files:

@@ -56,8 +56,8 @@ class Push:
     def everything(self, only: Sequence[str] = ()) -> Transfer:
         """All that the remote lacks, or `only` some results."""
         store, done = self.store, Transfer(self.remote.url.name)
-        found = _sound(runs.local_runs(store, journal.names(store, "runs")), done)  # first, as a flow may be adding
-        records = _sound({name: read_record(store, name) for name in journal.names(store, "records")}, done)
+        found = _valid(runs.local_runs(store, journal.names(store, "runs")), done)  # first, as a flow may be adding
+        records = _valid({name: read_record(store, name) for name in journal.names(store, "records")}, done)
         if only:
             records, found = _chosen(only, records, found)
         is_empty = not (self.force or self.remote.open())
@@ -97,8 +97,8 @@ class Push:
         spoiled: set[str] = set()
         if not self.dry_run:
             with self.progress("push objects", sum(one.size for one in wanted), "bytes") as advance:
-                sound = remote.each(partial(objects.send_object, remote, store, advance=advance), wanted)
-            if spoiled := {one.file for one, is_sound in zip(wanted, sound, strict=True) if not is_sound}:
+                valid = remote.each(partial(objects.send_object, remote, store, advance=advance), wanted)
+            if spoiled := {one.file for one, is_valid in zip(wanted, valid, strict=True) if not is_valid}:
                 done.damaged += sorted(spoiled)
                 with contextlib.suppress(OSError):  # a read-only store
                     damage.set_aside(store, spoiled)
@@ -152,7 +152,7 @@ def pull(
     done.damaged += [one.file for one in new if one.name not in fetched]
     records = ours | {name: one.record for name, one in fetched.items()}
     if only:
-        named = _sound(runs.local_runs(store, journal.names(store, "runs")), Transfer(""))
+        named = _valid(runs.local_runs(store, journal.names(store, "runs")), Transfer(""))
         records, found = _chosen(only, records, found, named.values())
         found = {name: whole for name, whole in found.items() if not journal.read(store, whole.name)}
 
@@ -211,7 +211,7 @@ def _new_runs(
                 check(whole.run)
         except MALFORMED:
             found[name] = None
-    return _sound(found, done)
+    return _valid(found, done)
 
 
 def _chosen(
@@ -224,7 +224,7 @@ def _chosen(
     }
 
 
-def _sound(found: Mapping[str, T | None], done: Transfer) -> dict[str, T]:
+def _valid(found: Mapping[str, T | None], done: Transfer) -> dict[str, T]:
     done.damaged += [name for name, one in found.items() if one is None]
     return {name: one for name, one in found.items() if one is not None}
 

@@ -19,14 +19,14 @@ UNKNOWN = "|V1"  # a type that numpy lacks, such as bfloat16
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorInfo:
     dtype: str  # as numpy spells it, or UNKNOWN
     shape: tuple[int, ...]
     offset: int  # from the start of the file
     by_column: bool = False  # Fortran order, which only .npy files have
 
 
-def read_header(path: Path) -> tuple[dict[str, Entry], dict[str, Any]]:
+def read_header(path: Path) -> tuple[dict[str, TensorInfo], dict[str, Any]]:
     """The file's tensors, and our note if there is one."""
     size = path.stat().st_size
     try:
@@ -48,13 +48,13 @@ def parse_note(text: str | bytes | None) -> dict[str, Any]:
     return {"vocabulary": note.get("vocabulary"), "parts": parts}
 
 
-def _entry(item: dict[str, Any], start: int, size: int) -> Entry:
+def _entry(item: dict[str, Any], start: int, size: int) -> TensorInfo:
     dtype, shape = NUMPY_TYPES.get(item["dtype"], UNKNOWN), tuple(int(side) for side in item["shape"])
     if dtype == UNKNOWN:
-        return Entry(dtype, shape, start)
+        return TensorInfo(dtype, shape, start)
     (begin, end), expected = map(int, item["data_offsets"]), int(dtype[2:])
     for side in shape:
         expected *= side
     if min((begin, *shape)) < 0 or max((0, *shape)) > size or end - begin != expected or start + end > size:
         raise ValueError("a tensor runs past its end")
-    return Entry(dtype, shape, start + begin)
+    return TensorInfo(dtype, shape, start + begin)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from lossbook.tasks.formats.tensor_header import NOTE, NUMPY_TYPES, Entry
+from lossbook.tasks.formats.tensor_header import NOTE, NUMPY_TYPES, TensorInfo
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], note: Mapping[str, 
                 raise ValueError(f"the pieces of {name} do not fill its shape, {tensors[name].shape}")
 
 
-def map_tensor(path: Path, entry: Entry) -> NDArray[Any]:
+def map_tensor(path: Path, entry: TensorInfo) -> NDArray[Any]:
     if not math.prod(entry.shape):
         return np.empty(entry.shape, entry.dtype)
     return np.memmap(path, entry.dtype, "r", entry.offset, entry.shape)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from lossbook.store.errors import InputError
 from lossbook.tasks.formats.document_index import megatron_index
-from lossbook.tasks.formats.tensor_header import Entry, read_header
+from lossbook.tasks.formats.tensor_header import TensorInfo, read_header
 from lossbook.tasks.formats.token_layout import IDS, Shard, npy_entry
 
 HEAD_BYTES = 16 << 10
@@ -37,7 +37,7 @@ PLAIN_TEXT = re.compile(r"[^\x00-\x08\x0e-\x1f\x7f-\x9f\ufffd]{32,}")
 @dataclass(frozen=True)
 class Array:
     path: Path
-    entry: Entry
+    entry: TensorInfo
 
     def __len__(self) -> int:
         return self.entry.shape[0]
@@ -75,7 +75,7 @@ def arrays_of(shard: Shard, vocabulary_size: int | None, token_dtype: str | None
             "wrote it. Use that one; if it was this one, give --token-dtype uint16."
         )
     for name, file in shard.columns.items():
-        entry = npy_entry(file) or Entry("|u1", (file.stat().st_size,), 0)  # a bare mask has a byte for each token
+        entry = npy_entry(file) or TensorInfo("|u1", (file.stat().st_size,), 0)  # a bare mask has a byte for each token
         if entry.shape != ids.shape:
             raise InputError(
                 f"{file.name}, taken as the {name} of {path.name}, has the shape {entry.shape}, not {ids.shape}. "
@@ -86,7 +86,7 @@ def arrays_of(shard: Shard, vocabulary_size: int | None, token_dtype: str | None
     return arrays
 
 
-def _ids_entry(shard: Shard, vocabulary_size: int | None, token_dtype: str | None) -> Entry:
+def _ids_entry(shard: Shard, vocabulary_size: int | None, token_dtype: str | None) -> TensorInfo:
     path, size = shard.path, shard.path.stat().st_size
     if path.suffix.lower() == ".idx":
         raise InputError(f"{path.name} is an index, and its ids are missing. Put {path.stem}.bin beside it.")
@@ -94,7 +94,7 @@ def _ids_entry(shard: Shard, vocabulary_size: int | None, token_dtype: str | Non
         head = file.read(HEAD_BYTES)
     if shard.index and shard.index.suffix.lower() == ".idx":
         dtype = megatron_index(shard.index, path).dtype
-        entry = Entry(dtype, (size // int(dtype[2:]),), 0)
+        entry = TensorInfo(dtype, (size // int(dtype[2:]),), 0)
     elif int.from_bytes(head[:4], "little") in LLMC_FORMATS:
         entry = _llmc_entry(path, head, token_dtype)
     elif re.search(r"(?<![a-z])(labels?|loss|attention|completion|assistant)_masks?(?![a-z])", path.stem):
@@ -107,7 +107,7 @@ def _ids_entry(shard: Shard, vocabulary_size: int | None, token_dtype: str | Non
     return entry
 
 
-def _llmc_entry(path: Path, head: bytes, token_dtype: str | None) -> Entry:
+def _llmc_entry(path: Path, head: bytes, token_dtype: str | None) -> TensorInfo:
     magic, version, count = struct.unpack("<3I", head[:12].ljust(12, b"\0"))
     (known, width), held = LLMC_FORMATS[magic], path.stat().st_size - LLMC_HEADER_BYTES
     if version != known:
@@ -122,10 +122,10 @@ def _llmc_entry(path: Path, head: bytes, token_dtype: str | None) -> Entry:
             f"The llm.c header of {path.name} promises {count:,} ids of {8 * width} bits, and {max(held, 0):,} bytes "
             f"follow it. {remedy or 'It is cut short or was added to; copy it again'}."
         )
-    return Entry(f"<u{width}", (count,), LLMC_HEADER_BYTES)
+    return TensorInfo(f"<u{width}", (count,), LLMC_HEADER_BYTES)
 
 
-def _bare_entry(path: Path, head: bytes, vocabulary_size: int | None, token_dtype: str | None) -> Entry:
+def _bare_entry(path: Path, head: bytes, vocabulary_size: int | None, token_dtype: str | None) -> TensorInfo:
     for start, kind in OTHER_KINDS.items():
         if re.match(start, head, re.DOTALL):
             remedy = "Unpack it" if kind == "compressed" else "Give a token file, as `lossbook tokenize` writes"
@@ -139,7 +139,7 @@ def _bare_entry(path: Path, head: bytes, vocabulary_size: int | None, token_dtyp
         )
     if width == 4 and _looks_wider(head, 4):
         raise _too_wide(path)
-    return Entry(f"<u{width}", (size // width,), 0)
+    return TensorInfo(f"<u{width}", (size // width,), 0)
 
 
 def _implied_dtype(path: Path, head: bytes, vocabulary_size: int | None) -> str:

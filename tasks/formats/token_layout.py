@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lossbook.store.errors import InputError
-from lossbook.tasks.formats.tensor_header import Entry, read_header
+from lossbook.tasks.formats.tensor_header import TensorInfo, read_header
 
 IDS = "input_ids"
 ARRAY_SUFFIXES = (".bin", ".idx", ".npy")
@@ -71,7 +71,7 @@ def row_length(path: Path) -> int | None:
     return ids.shape[-1] if ids and len(ids.shape) > 1 else None
 
 
-def npy_entry(path: Path) -> Entry | None:
+def npy_entry(path: Path) -> TensorInfo | None:
     """The array in a file that `numpy.save` wrote. None if it has no such header."""
     with path.open("rb") as file:
         start = file.read(8)
@@ -82,7 +82,7 @@ def npy_entry(path: Path) -> Entry | None:
     try:
         header = ast.literal_eval(text.decode("latin-1"))
         dtype, shape = str(header["descr"]), tuple(int(side) for side in header["shape"])
-        entry = Entry(dtype, shape, offset, by_column=bool(header["fortran_order"]) and len(shape) > 1)
+        entry = TensorInfo(dtype, shape, offset, by_column=bool(header["fortran_order"]) and len(shape) > 1)
     except (ValueError, SyntaxError, TypeError, KeyError, OverflowError, RecursionError, MemoryError):
         raise InputError(f"The header of {path.name} is damaged. Save or copy the array again.") from None
     if not re.fullmatch(r"[<>|=]([iu][1248]|f[248]|b1)", dtype):

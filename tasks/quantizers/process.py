@@ -15,7 +15,7 @@ from lossbook.store import progress
 from lossbook.store.errors import LossbookError
 from lossbook.tasks.models.placement import ToolRun
 
-KEEPER = Path(__file__).with_name("keeper.py")
+SUPERVISOR = Path(__file__).with_name("supervisor.py")
 LOG = "tool.log"
 TAIL_LINES, TAIL_BYTES = 15, 4000
 SILENT_SECONDS = 5
@@ -44,8 +44,8 @@ def run_tool(
     if how.threads:
         variables |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(how.threads))
     with (work / LOG).open("wb") as output:
-        keeper = subprocess.Popen(
-            [sys.executable, "-P", KEEPER, work, *arguments],
+        supervisor = subprocess.Popen(
+            [sys.executable, "-P", SUPERVISOR, work, *arguments],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
@@ -54,13 +54,13 @@ def run_tool(
             start_new_session=True,
         )
     try:
-        _wait(keeper, name, work, how)
+        _wait(supervisor, name, work, how)
     finally:
-        keeper.communicate()  # closes its input, and waits
-        if keeper.returncode < 0:  # then it may not have ended the others
+        supervisor.communicate()  # closes its input, and waits
+        if supervisor.returncode < 0:  # then it may not have ended the others
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(keeper.pid, signal.SIGKILL)
-    if check and (status := keeper.returncode):
+                os.killpg(supervisor.pid, signal.SIGKILL)
+    if check and (status := supervisor.returncode):
         killer = SIGNALS.get(128 - status if status < 0 else status)
         what = f"was killed by {killer}" if killer else f"failed with status {status}"
         raise failure(f"{name} {what}{', as when memory runs out' * (killer == 'SIGKILL')}. Nothing was kept", work)
@@ -77,11 +77,11 @@ def failure(what: str, work: Path) -> ToolError:
     return ToolError(f"{what}. {'Its log ends:' if lines else 'It printed nothing.'}" + "".join(lines))
 
 
-def _wait(keeper: "subprocess.Popen[bytes]", name: str, work: Path, how: ToolRun) -> None:
+def _wait(supervisor: "subprocess.Popen[bytes]", name: str, work: Path, how: ToolRun) -> None:
     seconds = 0
-    while keeper.returncode is None:
+    while supervisor.returncode is None:
         progress.advance(0)  # raises if the run was stopped, which only its first thread hears of
         with contextlib.suppress(subprocess.TimeoutExpired):
-            keeper.wait(timeout=1)
+            supervisor.wait(timeout=1)
         if (seconds := seconds + 1) == SILENT_SECONDS and not how.quiet:
             log.info(f"{name} is running. To follow it: tail -f {work / LOG}")

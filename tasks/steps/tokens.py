@@ -15,7 +15,7 @@ from lossbook.tasks.models import loaded
 from lossbook.tasks.models.locate import TokenizerFiles
 
 if TYPE_CHECKING:
-    from lossbook.tasks.tokenization.encoded import Batch
+    from lossbook.tasks.tokenization.encoded import EncodedTexts
 
 LIBRARIES = ("transformers", "tokenizers")
 
@@ -63,7 +63,7 @@ def tokenize_stream(
     import numpy as np
 
     from lossbook.tasks.formats.tables import read_table
-    from lossbook.tasks.tokenization.encoded import Batch
+    from lossbook.tasks.tokenization.encoded import EncodedTexts
     from lossbook.tasks.tokenization.split_points import ANCHOR
 
     for chunk, is_first in zip(chunks, first, strict=True):
@@ -73,7 +73,7 @@ def tokenize_stream(
         found = encoder.encode_stream("".join(texts), first=is_first, anchor=anchor, plain_specials=plain_specials)
         starts = np.cumsum(found.sizes, dtype=np.int64) - found.sizes
         inner = np.searchsorted(starts, np.cumsum([len(text.encode()) for text in texts[:-1]]))
-        batch = Batch(found, np.concatenate([[0], inner, [len(found.ids)]]))
+        batch = EncodedTexts(found, np.concatenate([[0], inner, [len(found.ids)]]))
         yield partial(_written, store, batch, continues=table["continues"])
         progress.advance(chunk.count)
 
@@ -115,7 +115,7 @@ def examples_of(store: Store, chunk: Stored) -> Iterator[list[dict[str, Any]]]:
         raise BadExampleError(str(error), chunk.digest, error.index) from error
 
 
-def _written(store: Store, batch: "Batch", **columns: Any) -> Output:
+def _written(store: Store, batch: "EncodedTexts", **columns: Any) -> Output:
     from lossbook.tasks.tokenization.running_text import put_batch
 
     return Output(put_batch(store, batch, columns))

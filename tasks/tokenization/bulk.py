@@ -16,7 +16,7 @@ from blake3 import blake3
 from tokenizers import Tokenizer
 
 from lossbook.store.steps import library_version
-from lossbook.tasks.tokenization.encoded import Batch, Encoded
+from lossbook.tasks.tokenization.encoded import Encoded, EncodedTexts
 from lossbook.tasks.tokenization.split_points import MAX_UNCUT, SplitPoints
 from lossbook.tasks.tokenization.vocabulary import Vocabulary
 
@@ -41,7 +41,7 @@ class BulkEncoder:
         self._backend, self._vocabulary, self._splits = backend, vocabulary, splits
         self._loading = threading.Lock()
 
-    def encode(self, texts: Sequence[str]) -> Batch | None:
+    def encode(self, texts: Sequence[str]) -> EncodedTexts | None:
         """None for a batch that is small, that has a text too long for one call, or that it cannot be trusted with."""
         if sum(map(len, texts)) < MIN_CHARACTERS or max(map(len, texts)) > MAX_UNCUT:
             return None
@@ -55,7 +55,9 @@ class BulkEncoder:
         except ValueError:  # a byte that has no token, which `tokenizers` drops
             return None
         ids = np.frombuffer(flat, "<i4").astype(np.int32)
-        found = Batch(Encoded(ids, self._vocabulary.lengths.take(ids)), np.frombuffer(bounds, "<i8").astype(np.int64))
+        found = EncodedTexts(
+            Encoded(ids, self._vocabulary.lengths.take(ids)), np.frombuffer(bounds, "<i8").astype(np.int64)
+        )
         if found.tokens.sizes.sum() != sum(len(text) if text.isascii() else len(text.encode()) for text in texts):
             return None
         if not self._sample_agrees(texts, found):
@@ -67,7 +69,7 @@ class BulkEncoder:
             return None
         return found
 
-    def _sample_agrees(self, texts: Sequence[str], found: Batch) -> bool:
+    def _sample_agrees(self, texts: Sequence[str], found: EncodedTexts) -> bool:
         """On the start of the text that holds the middle token."""
         at = int(np.searchsorted(found.bounds, len(found.tokens.ids) // 2, "right")) - 1
         _, piece = next(self._splits.pieces(texts[at], "", SAMPLE_CHARACTERS))

@@ -23,14 +23,14 @@ class Encoded:
 
 
 @dataclass(frozen=True)
-class Batch:
+class EncodedTexts:
     """The tokens of several texts, end to end. Text i has those from `bounds[i]` to `bounds[i + 1]`."""
 
     tokens: Encoded
     bounds: NDArray[np.int64]
 
     @classmethod
-    def of(cls, tokens: Encoded, counts: NDArray[np.int64] | Sequence[int]) -> "Batch":
+    def of(cls, tokens: Encoded, counts: NDArray[np.int64] | Sequence[int]) -> "EncodedTexts":
         return cls(tokens, _running_sums(counts))
 
     @property
@@ -40,19 +40,19 @@ class Batch:
     def byte_counts(self) -> NDArray[np.int64]:
         return np.diff(_running_sums(self.tokens.sizes)[self.bounds])
 
-    def take(self, texts: NDArray[np.int64]) -> "Batch":
+    def take(self, texts: NDArray[np.int64]) -> "EncodedTexts":
         """Those texts, in that order."""
         starts = self.bounds[texts]
         counts = self.bounds[texts + 1] - starts
-        return Batch.of(self.tokens[positions(starts, counts)], counts)
+        return EncodedTexts.of(self.tokens[positions(starts, counts)], counts)
 
     def split(self) -> list[Encoded]:
         return [self.tokens[start:end] for start, end in pairwise(self.bounds.tolist())]
 
 
-def concatenate(batches: Sequence[Batch]) -> Batch:
+def concatenate(batches: Sequence[EncodedTexts]) -> EncodedTexts:
     counts = np.concatenate([np.empty(0, np.int64), *(batch.counts for batch in batches)])
-    return Batch.of(join([batch.tokens for batch in batches]), counts)
+    return EncodedTexts.of(join([batch.tokens for batch in batches]), counts)
 
 
 def join(parts: Sequence[Encoded]) -> Encoded:

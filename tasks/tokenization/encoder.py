@@ -17,7 +17,7 @@ from lossbook.store.keys import digest_of
 from lossbook.tasks.tokenization.backends import copy_backend
 from lossbook.tasks.tokenization.bulk import BulkEncoder
 from lossbook.tasks.tokenization.decoder import decode_stream
-from lossbook.tasks.tokenization.encoded import Batch, Encoded, join
+from lossbook.tasks.tokenization.encoded import Encoded, EncodedTexts, join
 from lossbook.tasks.tokenization.pieces import PieceEncoder
 from lossbook.tasks.tokenization.sizes import sizes_from_search
 from lossbook.tasks.tokenization.snapshot import PROBE, Snapshot
@@ -69,7 +69,7 @@ class Encoder:
         """Each text on its own, without prefix and suffix. `plain_specials` reads special tokens' spellings as text."""
         return self._encode(texts, "", plain_specials).split()
 
-    def encode_batch(self, texts: Sequence[str], *, plain_specials: bool = False) -> Batch:
+    def encode_batch(self, texts: Sequence[str], *, plain_specials: bool = False) -> EncodedTexts:
         """As `encode_documents`, end to end, which is cheaper for short texts."""
         return self._encode(texts, "", plain_specials)
 
@@ -117,12 +117,12 @@ class Encoder:
         (tokens,) = self.encode_documents(["a"])
         return bool(len(tokens.ids)) and self._vocabulary.contents[tokens.ids[0]].startswith(b" ")
 
-    def _encode(self, texts: Sequence[str], anchor: str, plain_specials: bool) -> Batch:
+    def _encode(self, texts: Sequence[str], anchor: str, plain_specials: bool) -> EncodedTexts:
         byte_counts = np.fromiter(map(_count_bytes, texts), np.int64, len(texts))
         plain_specials = plain_specials or bool(getattr(self._own, "split_special_tokens", False))
         if self._backend is None:
             each = [self._encode_slowly(text, plain_specials) for text in texts]
-            return Batch.of(join(each), [len(one.ids) for one in each])
+            return EncodedTexts.of(join(each), [len(one.ids) for one in each])
         found = self._route(plain_specials).encode(texts, anchor)
         filled = found.counts > 0  # Their last tokens take the bytes of pieces that gave no token.
         found.tokens.sizes[found.bounds[1:][filled] - 1] += (byte_counts - found.byte_counts())[filled]

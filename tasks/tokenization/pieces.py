@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from lossbook.tasks.tokenization.encoded import Batch, Encoded, join, positions
+from lossbook.tasks.tokenization.encoded import Encoded, EncodedTexts, join, positions
 from lossbook.tasks.tokenization.sizes import sizes_from_offsets
 from lossbook.tasks.tokenization.split_points import SplitPoints
 from lossbook.tasks.tokenization.stages import stages_of
@@ -42,7 +42,7 @@ class PieceEncoder:
         )
         self._composes = "NFC" in normalizers
 
-    def encode(self, texts: Sequence[str], anchor: str) -> Batch:
+    def encode(self, texts: Sequence[str], anchor: str) -> EncodedTexts:
         """With an anchor, each text follows a split point."""
         parts = []
         counts = np.zeros(len(texts), np.int64)
@@ -52,9 +52,9 @@ class PieceEncoder:
             dropped = np.fromiter(map(self._count_anchor, anchors), np.int64)
             parts.append(tokens[positions(np.cumsum(found) - found + dropped, found - dropped)])
             np.add.at(counts, list(owners), found - dropped)
-        return Batch.of(join(parts), counts)
+        return EncodedTexts.of(join(parts), counts)
 
-    def encode_exactly(self, words: Sequence[str]) -> Batch:
+    def encode_exactly(self, words: Sequence[str]) -> EncodedTexts:
         """For a tokenizer that `keeps_bytes`. A word gets no tokens if they would not spell it, or if it is long."""
         taken = [word if len(word) <= MAX_WORD_CHARACTERS else "" for word in words]
         if self._composes:
@@ -66,13 +66,13 @@ class PieceEncoder:
         ids = np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.int32)
         tokens = Encoded(ids, self._vocabulary.lengths[ids])
         if tokens.sizes.sum() == byte_counts.sum():
-            return Batch(
+            return EncodedTexts(
                 tokens, np.searchsorted(np.cumsum(tokens.sizes), np.append(0, np.cumsum(byte_counts)), "right")
             )
         each = self.encode(taken, "")
         each.tokens.sizes[:] = self._vocabulary.lengths[each.tokens.ids]
         counts = each.counts * (each.byte_counts() == byte_counts)
-        return Batch.of(each.tokens[positions(each.bounds[:-1], counts)], counts)
+        return EncodedTexts.of(each.tokens[positions(each.bounds[:-1], counts)], counts)
 
     def _pieces(self, texts: Sequence[str], anchor: str) -> Iterator[tuple[int, str, str]]:
         for owner, text in enumerate(texts):

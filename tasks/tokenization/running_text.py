@@ -12,7 +12,7 @@ from lossbook.store.artifacts import Stored
 from lossbook.store.folder import Store
 from lossbook.tasks.formats.tables import put_table, read_table
 from lossbook.tasks.formats.tokens import SCHEMA, Tokens
-from lossbook.tasks.tokenization.encoded import Batch
+from lossbook.tasks.tokenization.encoded import EncodedTexts
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Fragments:
             yield Tokens(whole.ids[start:end], whole.sizes[start:end], whole.scorable[start:end], continues)
 
 
-def put_batch(store: Store, batch: Batch, columns: dict[str, pa.ChunkedArray]) -> Stored:
+def put_batch(store: Store, batch: EncodedTexts, columns: dict[str, pa.ChunkedArray]) -> Stored:
     """What `put_tokens` writes for these rows, whose tokens are all scorable. `columns` has their other facts."""
     bounds, rows = batch.bounds.astype(np.int32), len(batch.bounds) - 1
     usual = {

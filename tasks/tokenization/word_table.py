@@ -8,7 +8,7 @@ from itertools import count, islice
 import numpy as np
 from numpy.typing import NDArray
 
-from lossbook.tasks.tokenization.encoded import Batch, Encoded, join
+from lossbook.tasks.tokenization.encoded import Encoded, EncodedTexts, join
 
 # Past either limit everything is forgotten, which holds the table to about 80 MB.
 MAX_WORDS = 400_000
@@ -38,13 +38,13 @@ class WordTable:
     _slots: NDArray[np.int32]
     _keys: NDArray[np.uint64]
 
-    def __init__(self, splits: Callable[[str], bool], learn: Callable[[list[str]], Batch]) -> None:
+    def __init__(self, splits: Callable[[str], bool], learn: Callable[[list[str]], EncodedTexts]) -> None:
         self._splits, self._learn = splits, learn
         self._pairs = np.full(_TWO_BYTES << 7, _UNKNOWN, np.uint8)  # by the left character, then the right one
         self._lock = threading.Lock()
         self._forget()
 
-    def encode(self, texts: Sequence[bytes]) -> Batch:
+    def encode(self, texts: Sequence[bytes]) -> EncodedTexts:
         """The tokens of each text's words. The texts are UTF-8."""
         content = b"".join(texts)
         text_bounds = np.cumsum([0, *map(len, texts)])
@@ -57,9 +57,9 @@ class WordTable:
             except BaseException:
                 self._forget()  # Some words have a number and no tokens.
                 raise
-            known = Batch(self._tokens, self._bounds)
+            known = EncodedTexts(self._tokens, self._bounds)
         words = known.take(numbers)
-        return Batch(words.tokens, words.bounds[np.searchsorted(bounds, text_bounds)])
+        return EncodedTexts(words.tokens, words.bounds[np.searchsorted(bounds, text_bounds)])
 
     def _word_bounds(self, content: NDArray[np.uint8], text_bounds: NDArray[np.int64]) -> NDArray[np.int64]:
         letters = (content | 0x20) - ord("a") < 26

@@ -14,7 +14,7 @@ from functools import partial
 import numpy as np
 
 from lossbook.tasks.tokenization.bulk import BulkEncoder
-from lossbook.tasks.tokenization.encoded import Batch, concatenate
+from lossbook.tasks.tokenization.encoded import EncodedTexts, concatenate
 from lossbook.tasks.tokenization.pieces import PieceEncoder
 from lossbook.tasks.tokenization.split_points import ANCHOR, SplitPoints
 from lossbook.tasks.tokenization.word_table import WordTable
@@ -34,7 +34,7 @@ class WordEncoder:
         self._spaced = WordTable({end + " " for end in ends}.__contains__, partial(pieces.encode, anchor=ANCHOR))
         self._short = WordTable(splits.holds, pieces.encode_exactly) if pieces.keeps_bytes else None
 
-    def encode(self, texts: Sequence[str], anchor: str) -> Batch:
+    def encode(self, texts: Sequence[str], anchor: str) -> EncodedTexts:
         """With an anchor, each text follows a split point."""
         if self._bulk and (found := self._bulk.encode(texts)):
             return found
@@ -42,9 +42,9 @@ class WordEncoder:
         for before, pieces in self._rounds(texts, anchor):
             rounds.append(self._encode_round(list(pieces.values()), before))
             counts[list(pieces)] += rounds[-1].counts
-        return Batch.of(concatenate(rounds).tokens, counts)
+        return EncodedTexts.of(concatenate(rounds).tokens, counts)
 
-    def _encode_round(self, texts: list[str], anchor: str) -> Batch:
+    def _encode_round(self, texts: list[str], anchor: str) -> EncodedTexts:
         if self._short is None:
             return self._between_spaces(texts, anchor)
         contents = [text.encode() for text in texts]
@@ -57,12 +57,12 @@ class WordEncoder:
         order[inexact] = len(texts) + np.arange(len(inexact))
         return concatenate([found, self._between_spaces([texts[at] for at in inexact], anchor)]).take(order)
 
-    def _between_spaces(self, texts: list[str], anchor: str) -> Batch:
+    def _between_spaces(self, texts: list[str], anchor: str) -> EncodedTexts:
         cuts = [next(self._first_space.finditer(text)).start() for text in texts]
         heads = self._pieces.encode([text[:cut] for text, cut in zip(texts, cuts, strict=True)], anchor)
         rests = self._spaced.encode([text[cut:].encode() for text, cut in zip(texts, cuts, strict=True)])
         in_turn = concatenate([heads, rests]).take(np.arange(2 * len(texts)).reshape(2, -1).T.ravel())
-        return Batch(in_turn.tokens, in_turn.bounds[::2])
+        return EncodedTexts(in_turn.tokens, in_turn.bounds[::2])
 
     def _rounds(self, texts: Sequence[str], anchor: str) -> Iterator[tuple[str, dict[int, str]]]:
         """Bounded amounts of text under one anchor, by the number of their text: short ones together, long ones cut."""

@@ -1,4 +1,4 @@
-"""What each `quant_method` needs: packages, or kernels from the Hub, which run only with the user's leave.
+"""What each `quant_method` needs: packages, or kernels from the Hub, which run only with the user's permission.
 
 Importing this imports nothing heavy.
 """

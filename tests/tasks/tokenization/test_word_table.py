@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lossbook.tasks.tokenization import word_table
-from lossbook.tasks.tokenization.encoded import Batch, Encoded
+from lossbook.tasks.tokenization.encoded import Encoded, EncodedTexts
 from lossbook.tasks.tokenization.word_table import WordTable
 
 # Round the lengths at which a key is full, and alike but for their last bytes.
@@ -14,7 +14,7 @@ words = st.builds(lambda length, end: " " + "a" * length + end, st.integers(4, 1
 def spell(new):
     """A token for each byte."""
     ids = np.frombuffer("".join(new).encode(), np.uint8).astype(np.int32)
-    return Batch.of(Encoded(ids, np.ones_like(ids)), [len(word.encode()) for word in new])
+    return EncodedTexts.of(Encoded(ids, np.ones_like(ids)), [len(word.encode()) for word in new])
 
 
 @given(rounds=st.lists(st.lists(st.lists(words).map("".join), max_size=3), max_size=4), bits=st.sampled_from([1, 12]))

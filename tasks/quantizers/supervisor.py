@@ -1,6 +1,6 @@
 """Runs one tool, and ends it with all its descendants when it exits or lossbook goes, even by SIGKILL.
 
-It is run as a script, in a session of its own: `keeper.py WORK_FOLDER PROGRAM ARGUMENT...`. Its standard input is a
+It is run as a script, in a session of its own: `supervisor.py WORK_FOLDER PROGRAM ARGUMENT...`. Its standard input is a
 pipe that only lossbook holds, so the end of that input is the sign.
 """
 
