@@ -23,7 +23,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
 from lossbook.store.errors import InputError
-from lossbook.tasks.formats.tensor_header import Entry
+from lossbook.tasks.formats.tensor_header import TensorInfo
 from lossbook.tasks.formats.tensors import map_tensor
 from lossbook.tasks.formats.token_columns import IGNORED, MASKS, SCALARS, TokenRow
 from lossbook.tasks.formats.token_layout import IDS
@@ -41,8 +41,8 @@ BATCH_TOKENS = 1 << 18
 class _Mapped:
     """A flat array in a file, mapped on first use. It pickles as the file's name."""
 
-    def __init__(self, path: Path, entry: Entry) -> None:
-        self._path, self._entry = path, Entry(entry.dtype, (math.prod(entry.shape),), entry.offset)
+    def __init__(self, path: Path, entry: TensorInfo) -> None:
+        self._path, self._entry = path, TensorInfo(entry.dtype, (math.prod(entry.shape),), entry.offset)
         self._values: NDArray[Any] | None = None
 
     def __len__(self) -> int:
@@ -63,13 +63,13 @@ class _Spill(_Mapped):
     def __init__(self) -> None:
         descriptor, name = tempfile.mkstemp(prefix="lossbook-", suffix=".bin")
         os.close(descriptor)
-        super().__init__(Path(name), Entry("<i4", (0,), 0))
+        super().__init__(Path(name), TensorInfo("<i4", (0,), 0))
         weakref.finalize(self, _remove, self._path, os.getpid())
 
     def extend(self, pieces: Iterable[NDArray[Any]]) -> None:
         with self._path.open("ab") as file:
             file.writelines(np.asarray(piece, "<i4").tobytes() for piece in pieces)
-        self._entry = Entry("<i4", (self._path.stat().st_size // 4,), 0)
+        self._entry = TensorInfo("<i4", (self._path.stat().st_size // 4,), 0)
 
 
 def _remove(path: Path, owner: int) -> None:
