@@ -13,7 +13,10 @@ from lossbook.store.folder import Store
 from lossbook.store.runs import Entry, RunFile
 
 # Each of these kinds of entry has a view `internal.KIND_rows`: the columns of its public view, and those below.
-RESULT_KINDS = ("score", "comparison", "calibration", "overlap", "token_file", "registration", "sweep", "metric")
+RESULT_KINDS = (
+    *("score", "comparison", "calibration", "overlap", "token_file", "registration", "sweep", "metric"),
+    "allocation",
+)
 BOOKKEEPING = ("run_id", "run_at", "entry_id", "row_id", "is_current")
 MAX_UNPUBLISHED = 200  # runs that changed nothing, which the next query would have to take in
 

@@ -98,8 +98,10 @@ def filter_flow(model: str, data: Data, out: str, options: Given = None) -> dict
 
 
 @_public("lossbook-quantize")
-def quantize_flow(base: str, tool: str, scheme: str, out: str, options: Given = None) -> dict[str, Any]:
-    """Quantize a model, and register it."""
+def quantize_flow(
+    base: str, tool: str, scheme: str | list[str] | None, out: str, options: Given = None
+) -> dict[str, Any]:
+    """Quantize a model, and register it. With `size` among the options, the scheme is None."""
     return _run(partial(quantize_pipeline, base, tool, scheme, out, **options or {}), "registration")
 
 
@@ -148,6 +150,8 @@ def _run(execute: Callable[[], Outcome], kind: str | None = None) -> dict[str, A
     log.info(f"{outcome.computed} steps computed, {outcome.cached} cached.")
     if outcome.problems:
         raise LossbookError(summary_of(outcome.problems))
+    if kind == "registration":
+        return outcome.summary(outcome.delivered or [])
     if kind == "selection":
         return outcome.summary(selections_of(outcome))
     return outcome.summary([result.row for result in outcome.of_kind(kind)] if kind else None)

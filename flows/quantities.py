@@ -15,10 +15,10 @@ def parse_duration(text: str, name: str) -> float:
     return float(found[1]) * SECONDS[found[2].lower()] if found[1] else 0.0
 
 
-def parse_size(text: str) -> int:
+def parse_size(text: str, flag: str = "--max-size") -> int:
     found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", text.lower())
     if not found:
-        raise InputError(f"--max-size is {text!r}. Give a size, as in 500MB or 20GiB.")
+        raise InputError(f"{flag} is {text!r}. Give a size, as in 500MB or 20GiB.")
     return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
 
 

@@ -29,7 +29,8 @@ HARMLESS = {
         "datasets": f"source {_READING}",
         "models": "path base calibration tags experiment step latest exclude",
         "calibrations": "recipe tokenizer data rows length samples seed overlap",
-        "quantizations": f"{_QUANTIZING} scheme calibration tags",
+        "quantizations": f"""{_QUANTIZING} scheme calibration tags imatrix size holdout limit dtype engine
+            engine_options""",
         "evaluations": f"models {_SCORING} {_LIMITS}",
         "comparisons": f"models {_SCORING} {_LIMITS} {_REFERENCE}",
         "sweeps": f"""{_QUANTIZING} {_SCORING} {_LIMITS} {_REFERENCE} schemes recipes seeds drop_weights
@@ -45,7 +46,7 @@ HARMLESS = {
             samples""",
     }.items()
 }
-OUTPUTS = ("out", "exports")  # harmless as long as they stay inside the folder
+OUTPUTS = ("out", "exports", "imatrix_out")  # harmless as long as they stay inside the folder
 PROGRAMS = ("command", "converter", "python", "tool_dir")
 EFFECTS = {"dask": "connects to a scheduler", "remote": "uses a remote"} | dict.fromkeys(PROGRAMS, "runs a program")
 EFFECTS |= {"transform": "runs Python code", "arguments": "go to that code"}

@@ -19,6 +19,7 @@ from lossbook.catalog.report import (
     passages,
     sizes,
     sweeps,
+    tensor_types,
     training,
 )
 from lossbook.catalog.report.ranking import MAX_ROWS, MAX_TABLES
@@ -65,6 +66,7 @@ def _sections(connection: Connection) -> dict[str, Any]:
         "trained": trained,
         "trainings": [training.card(connection, curves) for curves in trained[:MAX_TABLES]],
         "sweeps": sweeps.sweeps(connection),
+        "allocations": tensor_types.allocations(connection),
         "boards": boards,
         "byte_boards": byte_boards,
         "panels": panels,

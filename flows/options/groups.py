@@ -100,12 +100,7 @@ class _ModelOptions(TypedDict, total=False):
     ]
 
 
-class ScoreOptions(_WindowOptions, TokenOptions, _ModelOptions, total=False):
-    """What is scored, and how."""
-
-    detokenize: Annotated[
-        str | None, Option("Apply lm-evaluation-harness's WikiText clean-up.", "wikitext", choices=["wikitext"])
-    ]
+class EngineOptions(TypedDict, total=False):
     engine: Annotated[
         str | None,
         Option(
@@ -120,6 +115,14 @@ class ScoreOptions(_WindowOptions, TokenOptions, _ModelOptions, total=False):
             flag="engine-option",
             parse=engine_options,
         ),
+    ]
+
+
+class ScoreOptions(_WindowOptions, TokenOptions, _ModelOptions, EngineOptions, total=False):
+    """What is scored, and how."""
+
+    detokenize: Annotated[
+        str | None, Option("Apply lm-evaluation-harness's WikiText clean-up.", "wikitext", choices=["wikitext"])
     ]
     sums_only: Annotated[bool, Option("Keep each document's sums and no per-token values, for very large corpora.")]
     shard_tokens: Annotated[

@@ -3,11 +3,12 @@
 import shlex
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Annotated, TypedDict
+from typing import Annotated, SupportsIndex, TypedDict
 
 from lossbook.flows.options.declare import Option, pairs
 from lossbook.flows.options.groups import (
-    PickleOptions,
+    EngineOptions,
+    LoadOptions,
     ProjectOptions,
     ReadOptions,
     RecipeOptions,
@@ -16,6 +17,9 @@ from lossbook.flows.options.groups import (
     TokenFileOptions,
 )
 from lossbook.store.errors import InputError
+from lossbook.tasks.models.placement import DTYPES
+
+SCHEME = "{scheme}"  # in a path or a name
 
 
 def _arguments(given: list[object]) -> list[str]:
@@ -61,13 +65,35 @@ class QuantizerOptions(TypedDict, total=False):
     threads: Annotated[int | None, Option("The tool's threads. Default: its own choice.", "N", 1)]
 
 
+class MakeOptions(QuantizerOptions, total=False):
+    """A sweep measures its own matrices, so it lacks these."""
+
+    imatrix: Annotated[Spec | None, Option("For llama.cpp, use this importance matrix and measure none.", "FILE")]
+    imatrix_out: Annotated[Spec | None, Option("For llama.cpp, also write the importance matrix here.", "FILE")]
+
+
+class SizeOptions(EngineOptions, total=False):
+    size: Annotated[
+        str | SupportsIndex | None,
+        Option(
+            "In place of --scheme, choose each tensor's type to fit this: 4.5GB, or Q4_K_M's size.", "SIZE", parse=str
+        ),
+    ]
+    holdout: Annotated[
+        Spec | Sequence[Spec] | None, Option("For --size, text that the result is judged on. Repeatable.", "SOURCE")
+    ]
+    holdout_field: Annotated[str | None, Option("As --field, for --holdout.", "NAME", in_file=False)]
+    limit: Annotated[int | None, Option("Judge on only the first N windows of each --holdout.", "N", 1)]
+    dtype: Annotated[str | None, Option("For --size, the dtype that the models run in.", "TYPE", choices=DTYPES)]
+
+
 class BuildOptions(RecipeOptions, TokenFileOptions, ReadOptions, total=False):
     """For a calibration that is given as a recipe."""
 
     data: Annotated[Spec | None, Option("The text, where --calibration is a recipe.", "SOURCE")]
 
 
-class QuantizeOptions(QuantizerOptions, BuildOptions, PickleOptions, RunOptions): ...
+class QuantizeOptions(MakeOptions, SizeOptions, BuildOptions, LoadOptions, RunOptions): ...
 
 
 class RunProjectOptions(ProjectOptions, total=False):

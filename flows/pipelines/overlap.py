@@ -83,7 +83,7 @@ def checked_overlap(
         raise InputError(f"It was tokenized with another vocabulary than that of {tokenizer.name}.")
     if not tokens.complete:
         run.warn(f"Only the first {tokens.count:,} tokens of {source.name} were checked for overlap with {name}.")
-    if high := _high_shares(record.facts, source.name):
+    if high := high_shares(record.facts, source.name):
         run.warn(
             f"The calibration set {name} overlaps {source.name}: the share of 13-grams in common is {', '.join(high)}. "
             "A model calibrated on it will score too well there, so evaluate on other text."
@@ -116,7 +116,7 @@ def _tokens(
     return replace(found, complete=found.documents is None or found.documents.count != limit)
 
 
-def _high_shares(facts: dict[str, Any], dataset: str) -> list[str]:
+def high_shares(facts: dict[str, Any], dataset: str) -> list[str]:
     """Both ways round, since a small source may lie wholly within a large set."""
     counts = [(f"the part {part['part']}", part["shared"], part["ngrams"]) for part in facts["parts"]]
     counts.append((dataset, facts["dataset_shared"], facts["dataset_ngrams"]))

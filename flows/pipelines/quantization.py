@@ -7,7 +7,7 @@ from typing import Any
 from lossbook.catalog.lookups import vocabulary_table
 from lossbook.flows.inputs import Inputs, name_entry
 from lossbook.flows.options.declare import check_choice, listed, pick
-from lossbook.flows.options.quantizers import QuantizerOptions
+from lossbook.flows.options.quantizers import MakeOptions, QuantizerOptions
 from lossbook.flows.pipelines.registration import last_registration, registration
 from lossbook.flows.pipelines.sets import NamedSet
 from lossbook.flows.pipelines.tokens import vocabulary_of
@@ -27,6 +27,7 @@ from lossbook.tasks.steps.comparisons import match_vocabularies
 from lossbook.tasks.steps.sets import split_set
 
 FOR_EVERY_TOOL = ("tool_options", "threads")
+CHOSEN = "chosen"  # in place of a scheme, where each tensor has a type of its own
 
 
 @dataclass(frozen=True)
@@ -46,12 +47,22 @@ class Quantization:
     quantizer: str  # its name in the table
     setup: Setup
     how: ToolRun
+    warnings: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, inputs: Inputs, base: ModelFiles, tool: str, scheme: str, options: QuantizerOptions) -> "Quantization":
+    def of(
+        cls,
+        inputs: Inputs,
+        base: ModelFiles,
+        tool: str,
+        scheme: str,
+        options: QuantizerOptions,
+        *,
+        is_published: bool = False,
+    ) -> "Quantization":
         check_choice("with", tool, tuple(QUANTIZERS))
         quantizer = quantizer_named(tool)
-        given = pick(options, QuantizerOptions).items()
+        given = pick(options, MakeOptions).items()
         own = {name: value for name, value in given if value and name not in FOR_EVERY_TOOL}
         if stray := [name for name in own if name not in quantizer.OWN_OPTIONS]:
             raise InputError(f"--{stray[0].replace('_', '-').removesuffix('s')} is not for {tool}. Drop it.")
@@ -60,11 +71,18 @@ class Quantization:
         if not scheme.strip():
             raise InputError("--scheme is empty. Name one, such as Q4_K_M.")
         settings: Any = options.get("tool_options") or {}
-        asked = Asked(base=base, scheme=scheme.strip(), tool_options=settings, options=own, folder=inputs.base)
+        asked = Asked(
+            base=base,
+            scheme=scheme.strip(),
+            tool_options=settings,
+            options=own,
+            folder=inputs.base,
+            is_published=is_published,
+        )
         setup = quantizer.set_up(asked)
         inputs.notes.extend(setup.notes)
         beside = files_beside(base, inputs.base)
-        read = (one for named in (beside, setup.tool, setup.converter) if named for one in named.hashed)
+        read = (one for named in (beside, setup.tool, setup.converter, setup.imatrix) if named for one in named.hashed)
         inputs.paths.files.update(file.path for file in read)
         how = ToolRun(threads=options.get("threads"), quiet=bool(options.get("quiet")))
         return cls(inputs=inputs, base=base, beside=beside, quantizer=tool, setup=setup, how=how)
@@ -82,7 +100,7 @@ class Quantization:
         return quantizer_named(self.quantizer).WRITES
 
     def check(self, *, calibrated: bool) -> None:
-        if self.calibration_use == "needed" and not calibrated:
+        if self.calibration_use == "needed" and not (calibrated or self.setup.imatrix):
             raise InputError(
                 f"{self.setup.calibration_reason} needs a calibration set. "
                 "Name a set or a recipe, as with --calibration."
@@ -105,13 +123,13 @@ class Quantization:
         if calibration and self.calibration_use == "ignored":
             warnings.append(f"the calibration set {calibration.name} was not used: {self.setup.calibration_reason}.")
             calibration = None
-        if calibration and calibration.rows.file in run.cache.needed and not run.cache.store.has(calibration.rows):
-            raise InputError(
-                f"The set {calibration.name} is no longer in the store. Build it again with `lossbook calib`."
-            )
-        rows = Calibration(calibration.rows, checked_parts(run, self.base, calibration)) if calibration else None
+        if self.setup.imatrix and self.calibration_use == "ignored":
+            unused = f"the importance matrix was not used: {self.setup.calibration_reason}."
+            plain = replace(self, setup=replace(self.setup, imatrix=None), warnings=(*self.warnings, unused))
+            return plain.made(run, None, name, tags, origin=origin, location=location)
+        rows = self.rows_of(run, calibration)
         try:
-            record, more = quantizer_named(self.quantizer).make(self._steps(run), self.setup, rows)
+            record, more = quantizer_named(self.quantizer).make(self.steps(run), self.setup, rows)
             model = model_of(run.cache.store, record, self.base, name, origin, location)
             if model.digest == self.base.digest:
                 raise InputError(
@@ -121,7 +139,7 @@ class Quantization:
         except (InputError, ToolError) as error:
             run.unusable.name(name, origin, str(error))
             raise
-        warnings = [f"{name}: {text}" for text in (*warnings, *more, *record.facts["warnings"])]
+        warnings = [f"{name}: {text}" for text in (*self.warnings, *warnings, *more, *record.facts["warnings"])]
         run.warn(*warnings)
         if self.setup.note_on_hit and run.is_hit(record):
             run.note(self.setup.note_on_hit)
@@ -129,7 +147,16 @@ class Quantization:
         kept = replace(entries[-1], body=entries[-1].body | {"warnings": warnings}, cached=run.is_hit(record))
         return Quantized(record, model, [*entries[:-1], kept])
 
-    def _steps(self, run: Run) -> Steps:
+    def rows_of(self, run: Run, calibration: NamedSet | None) -> Calibration | None:
+        if calibration is None:
+            return None
+        if calibration.rows.file in run.cache.needed and not run.cache.store.has(calibration.rows):
+            raise InputError(
+                f"The set {calibration.name} is no longer in the store. Build it again with `lossbook calib`."
+            )
+        return Calibration(calibration.rows, checked_parts(run, self.base, calibration))
+
+    def steps(self, run: Run) -> Steps:
         return Steps(
             one=run.step,
             each=run.steps,
@@ -156,10 +183,15 @@ class Quantization:
             )
             named = None
         ours = {"tool": self.quantizer, "tool_version": self.setup.tool.name, "scheme": self.scheme}
+        if self.setup.chosen_types:
+            ours["scheme"] = CHOSEN
         if settings := [*self.setup.tensor_types, *self.setup.options.items()]:
             ours["settings"] = " ".join(f"{key}={','.join(map(str, listed(value)))}" for key, value in settings)
-        known: dict[str, Any] = {"name": model.name, "base": base, "calibration": named, "tags": ours | dict(tags)}
         names = [name_entry(tool, tool.name) for tool in (self.setup.tool, self.setup.converter) if tool]
+        if matrix := self.setup.imatrix:
+            ours["imatrix"] = self.inputs.name_of(matrix.hashed[0].path)
+            names.append(name_entry(matrix, ours["imatrix"]))
+        known: dict[str, Any] = {"name": model.name, "base": base, "calibration": named, "tags": ours | dict(tags)}
         return [*names, *registration(run, model, corrects=True, **known)]
 
 

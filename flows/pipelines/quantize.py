@@ -1,32 +1,36 @@
-"""`quantize`: a base and a calibration set through a quantizer, and the result at `--out`."""
+"""`quantize`: a base and a calibration set through a quantizer, and the results at `--out`."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from lossbook.catalog.lookups import calibration_named
 from lossbook.flows.execute import pipeline
-from lossbook.flows.inputs import Inputs, text_of
-from lossbook.flows.options.declare import checked, pick
-from lossbook.flows.options.groups import CalibOptions, Spec
-from lossbook.flows.options.quantizers import BuildOptions, QuantizeOptions
-from lossbook.flows.pipelines.quantization import Quantization, Quantized
+from lossbook.flows.inputs import Inputs, name_entry, text_of
+from lossbook.flows.options.declare import checked, listed, pick
+from lossbook.flows.options.groups import CalibOptions, ReadOptions, Spec
+from lossbook.flows.options.quantizers import SCHEME, BuildOptions, QuantizeOptions, SizeOptions
+from lossbook.flows.outcome import Outcome
+from lossbook.flows.pipelines.quantization import Quantization
+from lossbook.flows.pipelines.quantization_job import QuantizationJob, SetMaker
 from lossbook.flows.pipelines.sets import NamedSet, SetBuild
+from lossbook.flows.pipelines.size_search import SizeSearch
 from lossbook.flows.run import Run
+from lossbook.flows.run_file import Deliver
 from lossbook.store.artifacts import Outside
 from lossbook.store.errors import InputError
-from lossbook.store.exports import check_target, is_model_copy, require_room
+from lossbook.store.exports import check_target
 from lossbook.store.hashing import file_digest, noting_files
 from lossbook.store.keys import digest_of
 from lossbook.tasks.calibration.recipe_file import BUILT_IN
 from lossbook.tasks.models.locate import ModelFiles
-from lossbook.tasks.sources.paths import shown
+from lossbook.tasks.quantizers.llama_cpp.quantizer import prepare
+from lossbook.tasks.sources.locate import Source
 from lossbook.tasks.steps.sets import import_set
 
 NO_CALIBRATION = "none"
-# A set is asked for within the job that needs it, which can then make it again.
-SetMaker = Callable[[Run], NamedSet]
 
 
 @pipeline("quantize", QuantizeOptions)
@@ -35,103 +39,108 @@ def quantize_pipeline(
     options: QuantizeOptions,
     base: Spec,
     tool: str,
-    scheme: str,
+    scheme: str | Sequence[str] | None,
     out: Spec,
     calibration: Spec | None = None,
     name: str | None = None,
     tags: Mapping[str, str] | None = None,
-) -> None:
+) -> Deliver:
+    """It delivers a row of `models` for each model that was asked for. For a size, that has its `allocation` too."""
     if name is not None and not name.strip():
         raise InputError("--name is empty. Give the model a name, or drop the option.")
-    inputs = run.inputs
-    quantization = Quantization.of(inputs, inputs.model(base), tool, scheme, options)
-    rows = find_set(inputs, calibration, quantization.base, pick(options, BuildOptions))
-    job = QuantizationJob.of(quantization, rows, out, name, tags or {})
-    run.job(job.label, partial(job.report, run))
+    inputs, schemes = run.inputs, listed(scheme)
+    if schemes[1:] and name and SCHEME not in name:
+        raise InputError(f"Each scheme needs a name of its own. Put {SCHEME} in --name.")
+    model = inputs.model(base)
+    rows = find_set(inputs, calibration, model, pick(options, BuildOptions))
+    reading: ReadOptions = {"field": options.get("holdout_field")}
+    holdouts = [(inputs.source(spec), reading) for spec in listed(options.get("holdout"))]
+    Quantizing.of(inputs, model, tool, schemes, rows, holdouts, out, name, tags or {}, options).start(run)
+    return _models if schemes else _winner
+
+
+def _models(outcome: Outcome) -> list[dict[str, Any]]:
+    return [result.row for result in outcome.of_kind("registration")]
+
+
+def _winner(outcome: Outcome) -> list[dict[str, Any]]:
+    table = [result.row for result in outcome.of_kind("allocation")]
+    written = {row["model_digest"] for row in table if row["written"]}
+    return [row | {"allocation": table} for row in _models(outcome) if row["model_digest"] in written]
 
 
 @dataclass(frozen=True)
-class QuantizationJob:
-    """One model to make, with its set, its name, and where it goes."""
+class Quantizing:
+    """All that one command, or one table of a project, makes."""
 
-    quantization: Quantization
-    rows: SetMaker | None
-    target: Path | None
-    name: str
-    tags: Mapping[str, str]
+    models: Sequence[QuantizationJob | SizeSearch]
+    matrix: "MatrixExport | None"
 
     @classmethod
     def of(
         cls,
-        quantization: Quantization,
+        inputs: Inputs,
+        base: ModelFiles,
+        tool: str,
+        schemes: Sequence[str],
         rows: SetMaker | None,
+        holdouts: Sequence[tuple[Source, ReadOptions]],
         out: Spec | None,
         name: str | None,
         tags: Mapping[str, str],
-    ) -> "QuantizationJob":
-        quantization.check(calibrated=rows is not None)
-        target = None if out is None else _target(quantization, out)
-        return cls(quantization, rows, target, name or quantization.inputs.name_of(target or Path()), tags)
+        options: QuantizeOptions,
+    ) -> "Quantizing":
+        if bool(schemes) == ("size" in options):
+            raise InputError("Give either --scheme, such as Q4_K_M, or --size, such as 4.5GB.")
+        if not schemes:
+            search = SizeSearch.of(inputs, base, tool, rows, holdouts, out, name, tags, options)
+            return cls([search], MatrixExport.of(search.job, options))
 
-    @property
-    def label(self) -> str:
-        return f"quantize {self.name}"
+        if stray := list(pick(options, SizeOptions)):
+            raise InputError(f"--{stray[0].replace('_', '-').removesuffix('s')} is for --size. Drop it.")
+        if rows and options.get("imatrix"):
+            raise InputError("--imatrix takes the place of --calibration. Give only one of them.")
+        if schemes[1:] and out is not None and SCHEME not in text_of(out):
+            raise InputError(f"Each scheme needs a path of its own. Put {SCHEME} in --out, as in model-{SCHEME}.gguf.")
+        jobs: dict[str, QuantizationJob] = {}
+        for scheme in schemes:
+            quantization = Quantization.of(inputs, base, tool, scheme, options, is_published=out is not None)
+            if quantization.scheme in jobs:
+                raise InputError(f"The scheme {quantization.scheme} is given twice. Give it once.")
+            own_out = None if out is None else text_of(out).replace(SCHEME, scheme)
+            own_name = name and name.replace(SCHEME, scheme)
+            jobs[quantization.scheme] = QuantizationJob.of(quantization, rows, own_out, own_name, tags)
+        models = list(jobs.values())
+        return cls(models, MatrixExport.of(models[0], options))
 
-    def made(self, run: Run) -> Quantized:
-        quantization, target, calibration = self.quantization, self.target, self.rows(run) if self.rows else None
-        origin = run.inputs.origin_of(target) if target else f"{quantization.base.origin} as {self.name}"
-        location = shown(target, run.inputs.base) if target else "store"
-        made = quantization.made(run, calibration, self.name, self.tags, origin=origin, location=location)
-        return replace(made, entries=[*(calibration.entries if calibration else ()), *made.entries])
-
-    def model(self, run: Run) -> ModelFiles:
-        """For a job that may need the weights. Those that `gc` took are read at `out`, if they are still there.
-
-        A tool need not give the same bytes twice, so making them again could put two models under one name.
-        """
-        made = self.made(run)
-        model, store = made.model, run.cache.store
-        if not self.target or all(map(store.has, made.record.pieces)):
-            return model
-        if not is_model_copy(model.stored, self.target, as_folder=self.target.is_dir()):
-            return model
-        copy = self.quantization.inputs.model(self.target)
-        if _digests(copy) != _digests(model):
-            return model  # the user has added a file that changes what loads
-        tokenizer = copy.tokenizer and replace(copy.tokenizer, name=model.name)
-        return replace(copy, name=model.name, tokenizer=tokenizer, training=model.training)
-
-    def report(self, run: Run) -> None:
-        """Make it, write it, and register it."""
-        if self.target and not self.target.exists():
-            require_room(self.target, self.quantization.setup.least_bytes, self.target.name)
-        made = self.made(run)
-        if self.target:
-            is_folder = self.target.suffix.lower() != ".gguf"
-            if is_folder == (len(made.model.stored) == 1):
-                wrote, remedy = ("a GGUF file", "in") if is_folder else ("a folder", "in something other than")
-                raise InputError(f"The tool wrote {wrote}, which is kept. End --out {remedy} .gguf, and run again.")
-            run.export_model(made.model.stored, self.target, as_folder=is_folder)
-        run.add(*made.entries)
+    def start(self, run: Run) -> None:
+        for model in self.models:
+            model.start(run)
+        if self.matrix:
+            run.job(f"write {run.inputs.name_of(self.matrix.target)}", partial(self.matrix.write, run))
 
 
-def _digests(model: ModelFiles) -> list[str]:
-    return [files.digest for files in (model, model.tokenizer) if files]
+@dataclass(frozen=True)
+class MatrixExport:
+    job: QuantizationJob  # any of those that share the matrix
+    target: Path
 
+    @classmethod
+    def of(cls, job: QuantizationJob, options: QuantizeOptions) -> "MatrixExport | None":
+        if not (spec := options.get("imatrix_out")):
+            return None
+        if not (job.rows or options.get("imatrix")):
+            raise InputError("Without a calibration set there is no matrix for --imatrix-out. Give --calibration.")
+        check_target(target := job.quantization.inputs.output(spec), (".gguf",))
+        return cls(job, target)
 
-def _target(quantization: Quantization, out: Spec) -> Path:
-    inputs = quantization.inputs
-    target = inputs.output(text_of(out))
-    is_gguf = target.suffix.lower() == ".gguf"
-    if is_gguf and quantization.writes == "folder":
-        raise InputError(f"{quantization.quantizer} writes a folder, not a GGUF file. Give --out the name of a folder.")
-    if is_gguf or quantization.writes == "gguf":
-        check_target(target, (".gguf",))
-        return target
-    if any(path.resolve().is_relative_to(target.resolve()) for path in (*inputs.paths.files, inputs.store.root)):
-        raise InputError(f"{shown(target, inputs.base)} holds an input or the store. Give --out another folder.")
-    inputs.paths.folders.add(target)
-    return target
+    def write(self, run: Run) -> None:
+        quantization, calibration = self.job.quantization, self.job.rows(run) if self.job.rows else None
+        steps = quantization.steps(run)
+        importance = prepare(steps, quantization.setup, quantization.rows_of(run, calibration)).importance
+        assert importance
+        run.export(matrix := importance.for_others(steps), self.target)
+        run.add(*calibration.entries if calibration else (), name_entry(matrix, run.inputs.name_of(self.target)))
 
 
 def find_set(inputs: Inputs, spec: Spec | None, base: ModelFiles, options: BuildOptions) -> SetMaker | None:

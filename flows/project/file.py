@@ -21,7 +21,7 @@ from lossbook.flows.options.groups import (
     SetOptions,
     StepOptions,
 )
-from lossbook.flows.options.quantizers import QuantizerOptions
+from lossbook.flows.options.quantizers import SCHEME, MakeOptions, SizeOptions
 from lossbook.flows.options.sweeps import GridOptions
 from lossbook.flows.pipelines.filter import check_rule
 from lossbook.flows.pipelines.gates import check_limits
@@ -86,12 +86,21 @@ class Calibration(_table_of(SetOptions)):  # type: ignore[misc]
     tokenizer: str
 
 
-class Quantization(_table_of(QuantizerOptions, **{"with": str})):  # type: ignore[misc]
+class Quantization(_table_of(MakeOptions, SizeOptions, **{"with": str})):  # type: ignore[misc]
     base: str
-    scheme: str
+    scheme: Names = []  # noqa: RUF012 (pydantic copies it)
+    size: int | str | None = None
     calibration: str | None = None
     out: str | None = None  # without one, the model is only in the store
     tags: dict[str, str | int | float | bool] = {}  # noqa: RUF012 (pydantic copies it)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """With each scheme's own `out`, since any of them may be a link."""
+        given: dict[str, Any] = super().options
+        if self.out and self.scheme:
+            given["out"] = {scheme: self.out.replace(SCHEME, scheme) for scheme in self.scheme}
+        return given
 
 
 class Evaluation(_table_of(ScoreOptions, GateOptions)):  # type: ignore[misc]
@@ -263,6 +272,7 @@ def _check(project: Project) -> None:
     for name, table in project.quantizations.items():
         if name in project.models:
             raise InputError(f"{name} is in both [models] and [quantizations]. Keep the quantization: it is a model.")
+        _defined(f"quantizations.{name}.holdout", table.holdout or [], "datasets", project.datasets)
         if table.base in project.quantizations:
             raise InputError(f"the base of quantizations.{name} is a quantization too. Name one of [models].")
     if not (project.scorings or project.sweeps or project.filters or project.calibrations or project.quantizations):

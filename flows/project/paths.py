@@ -31,7 +31,8 @@ def add_inputs(paths: Paths, project: Project, file: Path) -> None:
     # A model may well name the export that it was quantized with.
     made = {spec for table in sets for spec in (table.out, *(table.exports or {}).values()) if spec}
     outside = {absolute(spec, file.parent) for spec in used} - {absolute(spec, file.parent) for spec in made}
-    paths.files.update({file}, recipes, outside)
+    matrices = {absolute(table.imatrix, file.parent) for table in project.quantizations.values() if table.imatrix}
+    paths.files.update({file}, recipes, outside, matrices)
 
 
 def report_of(project: Project, file: Path) -> Path | None:

@@ -69,7 +69,7 @@ def _bring_up_to_date(scope: Scope) -> None:
         run.job(build.name, partial(build.report, run))
     scope.each(tables.register, project.models)
     for quantization in quantizations:
-        run.job(quantization.label, partial(quantization.report, run))
+        quantization.start(run)
     score_models(scope)
     for filtering in filters:
         run.job(filtering.label, partial(filtering.report, run))

@@ -11,7 +11,7 @@ from lossbook.flows.inputs import Inputs, SourceSpec
 from lossbook.flows.options.declare import pick
 from lossbook.flows.options.groups import EvalOptions, ReadOptions, StepOptions
 from lossbook.flows.options.quantizers import RunProjectOptions
-from lossbook.flows.pipelines.quantize import QuantizationJob
+from lossbook.flows.pipelines.quantize import Quantizing
 from lossbook.flows.pipelines.scores import at_step, data_for
 from lossbook.flows.pipelines.windows import EvalData
 from lossbook.flows.project.file import Project
@@ -36,7 +36,7 @@ class Scope:
     options: RunProjectOptions
     may_wait: bool
     models: dict[str, Found] = field(default_factory=dict)  # by the keys of [models] and [quantizations]
-    made: dict[str, QuantizationJob] = field(default_factory=dict)  # the quantizations that can be made
+    made: dict[str, Quantizing] = field(default_factory=dict)  # the quantizations that can be made
 
     @property
     def inputs(self) -> Inputs:
@@ -71,7 +71,7 @@ class Scope:
     def lazy_models(self, key: str) -> list[tuple[str, Callable[[], ModelFiles]]]:
         """The name of each model of a key, and how a job gets it."""
         if key in self.made:
-            return [(key, partial(self.made[key].model, self.run))]
+            return [(one.name, partial(one.model, self.run)) for one in self.made[key].models]
         return [(model.name, partial(self.inputs.model, model)) for model in self.models[key].ready]
 
     def references(self, table: Any) -> list[str]:

@@ -6,11 +6,11 @@ from typing import Any
 
 from lossbook.flows.options.declare import checked, pick
 from lossbook.flows.options.groups import CalibOptions, FilterOptions, ReadOptions, SetOptions
-from lossbook.flows.options.quantizers import QuantizeOptions, QuantizerOptions
+from lossbook.flows.options.quantizers import SCHEME, MakeOptions, QuantizeOptions, SizeOptions
 from lossbook.flows.options.sweeps import SweepOptions
 from lossbook.flows.pipelines.filter import Filtering
-from lossbook.flows.pipelines.quantization import Quantization
-from lossbook.flows.pipelines.quantize import QuantizationJob, SetMaker, find_set
+from lossbook.flows.pipelines.quantization_job import SetMaker
+from lossbook.flows.pipelines.quantize import Quantizing, find_set
 from lossbook.flows.pipelines.register import named_set
 from lossbook.flows.pipelines.registration import registration
 from lossbook.flows.pipelines.sets import SetBuild
@@ -55,17 +55,19 @@ def register(scope: Scope, name: str) -> None:
         run.job(f"register {model.name}", partial(work, model))
 
 
-def quantization(scope: Scope, name: str) -> QuantizationJob | None:
-    """Its name then stands for a model in the scope."""
+def quantization(scope: Scope, name: str) -> Quantizing | None:
+    """Its name then stands for its models in the scope."""
     table, scope.models[name] = scope.project.quantizations[name], Found(waiting=[name])
     try:
         if not (base := _base(scope, table)):
             return None
-        options = checked(
-            {**pick(table.options, QuantizerOptions), "quiet": scope.options.get("quiet")}, QuantizeOptions
+        given = {**scope.options, **pick(table.options, MakeOptions), **pick(table.options, SizeOptions)}
+        options = checked(pick(given, QuantizeOptions), QuantizeOptions)
+        rows, holdouts = _set(scope, table.calibration, base), list(map(scope.data, table.holdout or ()))
+        tool, names = table.options["with"], f"{name}/{SCHEME}" if table.scheme[1:] else name
+        scope.made[name] = Quantizing.of(
+            scope.inputs, base, tool, table.scheme, rows, holdouts, table.out, names, _tags(table), options
         )
-        tool = Quantization.of(scope.inputs, base, table.options["with"], table.scheme, options)
-        scope.made[name] = QuantizationJob.of(tool, _set(scope, table.calibration, base), table.out, name, _tags(table))
     except LossbookError as error:
         raise InputError(f"quantizations.{name}: {error}") from None
     return scope.made[name]

@@ -86,11 +86,14 @@ def put_model(
         warnings = [*(warnings or []), *check_result(base, model, [one for one in found if one.is_file()])]
     except InputError as error:
         raise ToolError(f"{tool} made a model that cannot be right, and nothing was kept. {error}.") from None
+    tensors = [tensor for file in found for tensor in _tensor_types(file)] if model.gguf_file else []
     files = {one.relative_to(model.folder).as_posix(): put_weights(store, one, work) for one in found if one.is_file()}
     with store.temporary(".json") as listing:
         listing.write_text(json.dumps({name: one.file for name, one in files.items()}))
         manifest = store.put(listing, "model", digest=model.digest)
-    facts = {"model": _facts(model), "tokenizer": model.tokenizer and _facts(model.tokenizer)}
+    facts: dict[str, Any] = {"model": _facts(model), "tokenizer": model.tokenizer and _facts(model.tokenizer)}
+    if model.gguf_file:
+        facts["tensors"] = tensors
     return Output(manifest, list(files.values()), facts | {"files": list(files), "warnings": warnings})
 
 
@@ -110,6 +113,12 @@ def model_of(store: Store, record: Record, base: ModelFiles, name: str, origin: 
     if tokenizer and base.tokenizer and tokenizer.digest == base.tokenizer.files_digest:  # the same files, read alike
         tokenizer = replace(tokenizer, digest=base.tokenizer.digest, files_digest=tokenizer.digest)
     return ModelFiles(**restored(ModelFiles, record.facts["model"]), tokenizer=tokenizer, location=location)
+
+
+def _tensor_types(file: Path) -> list[dict[str, Any]]:
+    from lossbook.tasks.engines.gguf_reader import Reader
+
+    return [{"name": one.name, "type": one.tensor_type.name, "size": int(one.n_bytes)} for one in Reader(file).tensors]
 
 
 def _facts(files: ModelFiles | TokenizerFiles) -> dict[str, Any]:

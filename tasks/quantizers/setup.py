@@ -23,6 +23,7 @@ class Asked:
     tool_options: Mapping[str, str]
     options: Mapping[str, Any]  # the quantizer's OWN_OPTIONS that were given
     folder: Path  # which paths are relative to
+    is_published: bool = False  # the result leaves the store, so it must say what it is
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +37,10 @@ class Setup:
     calibration_reason: str  # what needs a set, or why one is not used
     least_bytes: int = 0  # of the result
     tensor_types: Pairs = ()
+    chosen_types: Pairs = ()  # for a size
     converter: Tool | None = None
+    imatrix: Outside | None = None  # in place of a set
+    labels: Mapping[str, Any] | None = None  # for the header of a GGUF file that is published
     notes: tuple[str, ...] = ()
     note_on_hit: str | None = None
 

@@ -49,7 +49,7 @@ def check_result(base: ModelFiles, result: ModelFiles, files: list[Path]) -> lis
         if not HEAD.search(tensor.name):
             kinds[extra_kind(tensor.name, {})].append(tensor.name)
     return [
-        f"it lacks {len(names):,} of its base's tensors{f' ({kind})' if kind else ''}: {_listed(names)}."
+        f"it lacks {len(names):,} of its base's tensors{f' ({kind})' if kind else ''}: {listed_names(names)}."
         for kind, names in kinds.items()
     ]
 
@@ -91,7 +91,7 @@ def _layer(tensor: Tensor) -> str | None:
     return found[1] if found else None
 
 
-def _listed(names: list[str]) -> str:
+def listed_names(names: list[str]) -> str:
     """With each number as N, so that all layers are named in a few words."""
     patterns = defaultdict(list)
     for name in sorted(names):

@@ -4,6 +4,7 @@ import itertools
 import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -51,9 +52,9 @@ def command_line(words: Sequence[str], options: Mapping[str, Any], group: type) 
         for name, given in options.items():
             flag = "--" + ((name in declared(group) and declared(group)[name][1].flag) or name.replace("_", "-"))
             for value in () if name in LOCAL.split() or given is False else listed(given):
-                yield from [flag] if value is True else [flag, str(value)]
+                yield from [flag] if value is True else [flag, _public(str(value))]
 
-    name, *arguments = words
+    name, *arguments = map(_public, words)
     is_plain = not any(word.startswith("-") for word in arguments)
     parts = (
         [*arguments, *flags(), "--format", "markdown"]
@@ -61,6 +62,13 @@ def command_line(words: Sequence[str], options: Mapping[str, Any], group: type) 
         else [*flags(), "--format", "markdown", "--", *arguments]
     )
     return CONTROL.sub(_printed, shlex.join(["lossbook", name, *parts]))
+
+
+def _public(word: str) -> str:
+    """A card is for publishing, so an absolute path is given from the working folder, or by its last part."""
+    if not (path := Path(word)).is_absolute() or not path.name:
+        return word
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else path.name
 
 
 def _printed(found: re.Match[str]) -> str:

@@ -1,7 +1,7 @@
 """The command `register`."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -10,9 +10,6 @@ from lossbook.cli.outcomes import run_command
 from lossbook.flows.options.declare import pairs
 from lossbook.flows.options.groups import RegisterOptions
 from lossbook.store.formatting import size, visible
-
-if TYPE_CHECKING:
-    from lossbook.flows.outcome import Outcome
 
 Tags = Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Anything else; may be repeated.")]
 
@@ -40,15 +37,20 @@ def command(
     execute = partial(
         register_pipeline, model, base=base, calibration=calibration, name=name, tags=parse_tags(tag), **options
     )
-    run_command(execute, lambda outcome: show_models(outcome, "Registered"), json=json, kinds=("registration",))
+    run_command(
+        execute,
+        lambda outcome: show_models([result.row for result in outcome.of_kind("registration")], "Registered"),
+        json=json,
+        kinds=("registration",),
+    )
 
 
 def parse_tags(given: list[str] | None) -> dict[str, str]:
     return pairs("tag", given or [])
 
 
-def show_models(outcome: "Outcome", verb: str) -> None:
-    for row in (result.row for result in outcome.of_kind("registration")):
+def show_models(rows: list[dict[str, Any]], verb: str) -> None:
+    for row in rows:
         weights = row["parameters"] and f", {row['parameters']:,} parameters, {row['bits_per_weight']:.2f} bits each"
         print(visible(f"{verb} {row['model']} ({row['model_digest'][:12]}): {size(row['size_bytes'])}{weights or ''}."))
         for name, value in {"base": row["base"], "calibration": row["calibration"], **row["tags"]}.items():

@@ -1,6 +1,6 @@
 """The command `run`."""
 
-from dataclasses import replace
+import itertools
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +11,7 @@ from lossbook.cli.eval import show_scores
 from lossbook.cli.filter import show_selections
 from lossbook.cli.options import Json, ProjectFile, with_options
 from lossbook.cli.outcomes import run_command
+from lossbook.cli.quantize import show_allocation
 from lossbook.cli.register import show_models
 from lossbook.cli.sweep import show_sweeps
 from lossbook.flows.options.quantizers import RunProjectOptions
@@ -33,9 +34,12 @@ def command(file: ProjectFile = Path("lossbook.toml"), json: Json = False, **opt
 
 
 def _show(outcome: "Outcome") -> None:
-    made = [result for result in outcome.of_kind("registration") if "warnings" in result.entry.body]
-    show_models(replace(outcome, results=made), "Made")
+    made = [result.row for result in outcome.of_kind("registration") if "warnings" in result.entry.body]
+    show_models(made, "Made")
     print(end="\n" * bool(made))
+    for _, results in itertools.groupby(outcome.of_kind("allocation"), lambda result: result.entry.slot):
+        show_allocation([result.row for result in results])
+        print()
     shows = {
         "calibration": show_calibrations,
         "score": show_scores,

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,12 +50,17 @@ def find_tool(folder: Any, base: Path) -> Tool:
     return Tool.of(f"llama.cpp {said[0][1]}", paths, files)
 
 
-def checked_scheme(tool: Tool, scheme: str) -> str:
+def schemes_of(tool: Tool) -> dict[str, str]:
+    """Each name that the tool takes, with the scheme that it stands for."""
     line = r"^ *\d+ +or +(\w+) *: *(?:alias for (\w+))?"
-    listed = dict(answer(Path(tool.paths[QUANTIZE]), ["--help"], line, about=tool.digest))
-    if scheme.upper() not in listed:
+    listed = answer(Path(tool.paths[QUANTIZE]), ["--help"], line, about=tool.digest)
+    return {name: alias or name for name, alias in listed}
+
+
+def checked_scheme(tool: Tool, scheme: str) -> str:
+    if scheme.upper() not in (listed := schemes_of(tool)):
         raise InputError(f"{tool.name} has no scheme {scheme}. Choose from: {', '.join(listed)}.")
-    return listed[scheme.upper()] or scheme.upper()
+    return listed[scheme.upper()]
 
 
 def ordered_types(scheme: str, given: Mapping[str, str], options: Mapping[str, Any]) -> Pairs:
@@ -103,7 +108,7 @@ def tokens_read(tool: Tool, model: Path, work: Path, how: ToolRun) -> list[int] 
     if TOKENIZE not in tool.paths:
         return None
     arguments = ["-m", str(model), "-f", TEXT, "--ids", "--no-escape", "--log-disable"]
-    if not (found := re.search(r"^\[[\d, ]*\]", _run(tool, TOKENIZE, arguments, work, how), re.MULTILINE)):
+    if not (found := re.search(r"^\[[\d, ]*\]", run_program(tool, TOKENIZE, arguments, work, how), re.MULTILINE)):
         raise failure(f"{TOKENIZE} printed no ids", work)
     return list(json.loads(found[0]))
 
@@ -128,41 +133,59 @@ def quantize(
     how: ToolRun,
 ) -> tuple[Path, list[str]]:
     """The file, and the warnings about it. `files` are the base's, with the first of a split model first."""
-    spared = _unmeasured(files, matrix, scheme, types) if matrix else []
-    patterns = [*((f"^{re.escape(name)}$", UNMEASURED_TYPE) for name in spared), *types]
-    arguments = [word for pattern, kind in patterns for word in ("--tensor-type", f"{pattern}={kind}")]
-    for name, value in options.items():
-        for one in value if isinstance(value, list) else [value]:
-            arguments += [f"--{name}"] if one is True else [f"--{name}", one]
+    from lossbook.tasks.engines.gguf_reader import Reader
+
+    tensors = (one for file in files for one in Reader(file).tensors)
+    kept = spared(unmeasured(tensors, matrix), scheme, types) if matrix else []
+    arguments = type_arguments(kept, types, options)
     if matrix:
         (work / MATRIX).symlink_to(matrix)
         arguments += ["--imatrix", MATRIX]
     arguments += [str(files[0]), "out.gguf", scheme, *[str(how.threads)] * bool(how.threads)]
-    log = _run(tool, QUANTIZE, arguments, work, how)
+    log = run_program(tool, QUANTIZE, arguments, work, how)
     warnings = [*_warnings(log), *_unmet(work / "out.gguf", types)]
-    if spared:
+    if kept:
         warnings.append(
             f"layers that text does not reach, such as those for multi-token prediction, have no importance. So "
-            f"{UNMEASURED_TYPE} was asked for {len(spared)} of its tensors, such as {spared[0]}."
+            f"{UNMEASURED_TYPE} was asked for {len(kept)} of its tensors, such as {kept[0]}."
         )
     return work / "out.gguf", warnings
 
 
-def _unmeasured(files: Sequence[Path], matrix: Path, scheme: str, types: Pairs) -> list[str]:
-    """The tensors at which the tool would abort: their type needs importance, and their whole layer has none."""
+def type_arguments(kept: Sequence[str], types: Pairs, options: Mapping[str, Any]) -> list[str]:
+    """`kept` are the tensors that are spared a type that needs importance."""
+    patterns = [*((exactly(name), UNMEASURED_TYPE) for name in kept), *types]
+    arguments = [word for pattern, kind in patterns for word in ("--tensor-type", f"{pattern}={kind}")]
+    for name, value in options.items():
+        for one in value if isinstance(value, list) else [value]:
+            arguments += [f"--{name}"] if one is True else [f"--{name}", one]
+    return arguments
+
+
+def exactly(tensor: str) -> str:
+    """Without its anchors, output.weight would also match attn_output.weight."""
+    return f"^{re.escape(tensor)}$"
+
+
+def unmeasured(tensors: Iterable[Any], matrix: Path) -> list[str]:
+    """The matrices whose whole layer has no importance."""
     from lossbook.tasks.engines.gguf_reader import Reader
 
     def layer(name: str) -> str:
         return ".".join(name.split(".")[:2])
 
-    def needs_importance(name: str) -> bool:
-        kind = next((kind for pattern, kind in types if re.search(pattern, name)), scheme)
-        return bool(NEEDS_IMPORTANCE.fullmatch(kind))
-
     measured = {layer(one.name) for one in Reader(matrix).tensors}
-    tensors = (one for file in files for one in Reader(file).tensors if one.name.startswith("blk."))
     matrices = (one.name for one in tensors if len(one.shape) > 1 and one.shape[0] % UNMEASURED_BLOCK == 0)
-    return [name for name in matrices if layer(name) not in measured and needs_importance(name)]
+    return [name for name in matrices if name.startswith("blk.") and layer(name) not in measured]
+
+
+def spared(names: Sequence[str], scheme: str, types: Pairs) -> list[str]:
+    """Those unmeasured tensors at which the tool would abort, since their type needs importance."""
+
+    def type_of(name: str) -> str:
+        return next((kind for pattern, kind in types if re.search(pattern, name)), scheme)
+
+    return [name for name in names if NEEDS_IMPORTANCE.fullmatch(type_of(name))]
 
 
 def names_in(text: str) -> list[str]:
@@ -219,13 +242,13 @@ def _unmet(result: Path, types: Pairs) -> Iterator[str]:
 
 
 def _matrix(tool: Tool, arguments: list[str], work: Path, how: ToolRun) -> Path:
-    _run(tool, IMATRIX, arguments, work, how)
+    run_program(tool, IMATRIX, arguments, work, how)
     if not (work / MATRIX).is_file():
         raise failure(f"{IMATRIX} wrote no importance matrix", work)
     return work / MATRIX
 
 
-def _run(tool: Tool, program: str, arguments: list[str], work: Path, how: ToolRun) -> str:
+def run_program(tool: Tool, program: str, arguments: list[str], work: Path, how: ToolRun) -> str:
     # Variables and the user's config.ini act as flags that are not keyed. Variables that choose a device may stay.
     unkeyed = re.compile(r"LLAMA_(?!ARG_(DEVICE|N_GPU_LAYERS|MAIN_GPU|SPLIT_MODE|TENSOR_SPLIT)$).*")
     environment = {key: value for key, value in os.environ.items() if not unkeyed.fullmatch(key)}

@@ -252,7 +252,7 @@ def test_llama_cpp_reads_no_setting_that_is_not_keyed(tmp_path, monkeypatch):
     for name in ("LLAMA_ARG_CACHE_TYPE_K", "LLAMA_MOE_RANDOM_ROUTING", "LLAMA_ARG_DEVICE"):
         monkeypatch.setenv(name, "1")
     tool = llama.find_tool(tmp_path, tmp_path)
-    seen = llama._run(tool, llama.IMATRIX, [], tmp_path, ToolRun()).splitlines()
+    seen = llama.run_program(tool, llama.IMATRIX, [], tmp_path, ToolRun()).splitlines()
     assert [line for line in seen if line.startswith(("LLAMA_", "cache-type"))] == ["LLAMA_ARG_DEVICE=1"]
     monkeypatch.setattr(llama, "SYSTEM_CONFIG", config)
     assert llama.find_tool(tmp_path, tmp_path).digest != tool.digest
@@ -287,7 +287,7 @@ def test_a_folder_is_converted_once_and_again_only_when_gc_took_it(quantize, con
     made = quantize("Q4_0", "--converter", converter, "--calibration", "mix.toml", base="alpha")
     assert made["results"][0]["base"] == "alpha" and "lacks" not in warnings(made)
     Path("alpha").rename("moved")
-    assert quantize("Q8_0", "--converter", converter.parent, base="moved", out="q8.gguf")["steps"]["computed"] == 1
+    assert quantize("Q8_0", "--converter", converter.parent, base="moved", out="q8.gguf")["steps"]["computed"] == 2
     assert lossbook.compare("moved", "q8.gguf", "story.txt", length=32, device="cpu").kl_mean < 0.01
     assert {one["kind"] for one in cli.json("gc", "--weights")["taken"]} == {"weights"}
     assert quantize("Q8_0", "--converter", converter, base="moved", out="q8.gguf")["steps"]["computed"] == 0
