@@ -11,7 +11,7 @@ from lossbook.store.folder import Store
 
 # These are shown one by one, by name. All others are steps on the way.
 NAMED_KINDS = {"score", "comparison", "model", "source", "tokenizer", "calibration", "token_file", "decoded"}
-NAMED_KINDS |= {"tool", "code"}
+NAMED_KINDS |= {"tool", "code", "importance_file"}
 NAMES = """
     SELECT digest, kind, coalesce(asked.name, artifacts.name) AS name
     FROM artifacts LEFT JOIN (

@@ -135,7 +135,7 @@ def test_a_set_that_the_base_cannot_read_is_refused(quantize, cli):
     words = "tool.py {base} {out} {calibration_text}"
     assert "another vocabulary" in quantize("--calibration", "foreign", words=words, how=cli.refuses)
     assert "shorter --length" in quantize(
-        "--calibration", "concat", *ROWS, "--length", 65, words=words, how=cli.refuses
+        "--calibration", "concat", "--data", "story.txt", "--rows", 2, "--length", 65, words=words, how=cli.refuses
     )
 
 

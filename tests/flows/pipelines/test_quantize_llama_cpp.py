@@ -43,7 +43,8 @@ def quantize(project, programs, cli):
     Path("mix.toml").write_text(RECIPE)
 
     def run(scheme, *more, base="base.gguf", out="q.gguf", how=cli.json):
-        tool = ["--with", "llama.cpp", "--tool-dir", programs, "--threads", 1]
+        defaults = {"--with": "llama.cpp", "--tool-dir": programs, "--threads": 1}
+        tool = [word for flag, value in defaults.items() if flag not in more for word in (flag, value)]
         return how("quantize", base, *tool, "--scheme", scheme, "--out", out, *more)
 
     return run
@@ -73,7 +74,7 @@ def test_schemes_share_a_matrix_and_an_edit_measures_only_its_part(quantize, cli
     matrix = tensors(Store.find().path(newest("merge_importance").output))
     assert matrix["blk.0.attn_q.weight.counts"].data.item() == 5 * 32  # the single row counts once
     assert quantize("Q4_0", "--calibration", "mix.toml", "--threads", 2)["steps"]["computed"] == 0
-    assert quantize("Q5_0", "--calibration", "mix.toml", out="q5.gguf")["steps"]["computed"] == 1
+    assert quantize("Q5_0", "--calibration", "mix.toml", out="q5.gguf")["steps"]["computed"] == 2  # and its label
     assert steps()["measure_importance"] == 2
     Path("notes.txt").write_text(tiny.prose(100, 2))
     (edited,) = quantize("Q4_0", "--calibration", "mix.toml")["results"]
