@@ -241,5 +241,5 @@ def compared(model: ModelFiles, reference: Evaluation, options: CompareOptions) 
     if model.context and length > model.context:
         raise InputError(f"The length {length} is above the context of {model.name}, {model.context}. Give --length.")
     apart = options.get("reference_dtype") or model.digest in loaded.in_memory or reference.dtype not in DTYPES
-    apart = apart or engine_named(reference.engine.name).DTYPE
-    return Evaluation.of(model, reference.data, options, None if apart else reference.dtype)
+    is_fixed = engine_named(reference.engine.name).DTYPE
+    return Evaluation.of(model, reference.data, options, None if apart or is_fixed else reference.dtype)

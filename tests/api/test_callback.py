@@ -97,14 +97,14 @@ def test_training_is_the_same_to_the_bit_and_the_figures_are_logged(project, req
 
 
 def test_it_chooses_the_best_model_and_a_fault_costs_one_point(project, in_ci, monkeypatch, caplog):
-    real = callback.execute
+    real = callback.training_pipeline
 
-    def failing(request):
-        if request.arguments["step"] == 3:
+    def failing(model, source, folder, at, *more, **options):
+        if at["step"] == 3:
             raise RuntimeError("out of memory")
-        return real(request)
+        return real(model, source, folder, at, *more, **options)
 
-    monkeypatch.setattr(callback, "execute", failing)
+    monkeypatch.setattr(callback, "training_pipeline", failing)
     settings = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
     settings |= {"metric_for_best_model": "lossbook_wiki_loss", "load_best_model_at_end": True}
     trainer, _ = trained(lossbook.LossbookCallback({"wiki": "story.txt"}, experiment="mine"), **settings)
@@ -113,6 +113,13 @@ def test_it_chooses_the_best_model_and_a_fault_costs_one_point(project, in_ci, m
     assert lossbook.connect().execute(CURVE).fetchall() == [
         ("mine", 2, pytest.approx(math.exp(trainer.state.best_metric)))
     ]
+
+
+def test_a_users_metric_is_logged_and_stored_at_each_step(project):
+    _, witness = trained(lossbook.LossbookCallback(TEXTS, length=16, every=2, metrics={"easy": "nll < 5.7"}))
+    stored = lossbook.connect().execute("SELECT value FROM metrics WHERE metric = 'easy' ORDER BY step").fetchall()
+    logged = [(one["eval_lossbook_easy"],) for one in witness.logs if "eval_lossbook_easy" in one]
+    assert len(logged) == 2 and logged == stored
 
 
 @pytest.mark.parametrize(

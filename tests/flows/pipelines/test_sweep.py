@@ -182,3 +182,18 @@ def test_a_sweep_is_a_hit_through_a_remote_that_has_no_weights(sweep, cli):
     cli("pull", "team", "--light", "--only", "alpha*", "--store", "laptop")
     for query in ("SELECT recipe, kl_mean FROM sweeps", "SELECT model, kl_low, overlap FROM comparisons ORDER BY ALL"):
         assert cli.sql(query, "--store", "laptop") == cli.sql(query)
+
+
+def test_the_public_flows_of_sweep_quantize_and_filter_do_what_their_commands_do(sweep, as_flow, cli):
+    from lossbook.flows import filter_flow, local_server, quantize_flow, sweep_flow
+
+    tool, short = {"command": WORDS}, {"length": 16, "limit": 12}
+    with local_server():
+        swept = sweep_flow("alpha", "command", "fine", "good.toml", "story.txt", tool | short | {"seeds": 1})
+        made = quantize_flow("alpha", "command", "coarse", "coarse", {"command": WORDS[:-1]})
+        kept = filter_flow("alpha", "docs.jsonl", "kept.jsonl", {"keep": 100, "limit": 2})
+    again = sweep("--seeds", 1, recipes=["good.toml"])
+    assert (again["steps"]["computed"], again["results"]) == (0, swept["results"])
+    assert made["results"] and Path("coarse/model.safetensors").is_file()
+    assert cli.sql("SELECT scheme FROM models WHERE model = 'coarse'") == [{"scheme": "coarse"}]
+    assert kept["results"] and len(Path("kept.jsonl").read_text().splitlines()) == 2
