@@ -20,6 +20,6 @@ SELECT id, role, item.digest, item.kind
 FROM (SELECT id, e.key AS role, unnest(e.value) AS item FROM (SELECT id, unnest(map_entries(r.inputs)) AS e FROM new_records));
 
 INSERT INTO internal.objects
-SELECT id, false, unnest(r.output) FROM new_records
+SELECT id, false, unnest(r.output), NULL FROM new_records
 UNION ALL
-SELECT id, true, unnest(r.pieces, recursive := true) FROM new_records;
+SELECT id, true, unnest(r.pieces, recursive := true), generate_subscripts(r.pieces, 1) FROM new_records;

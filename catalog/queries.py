@@ -24,6 +24,7 @@ from lossbook.store.runs import new_run_id
 Connection = duckdb.DuckDBPyConnection
 ATTEMPTS = 5
 ROWS_AT_ONCE = 4096
+WRITING_WORDS = re.compile(r"(?<![a-z_])(copy|attach|export)(?![a-z_])", re.IGNORECASE | re.ASCII)
 
 
 def connect(store: Store, *, catch_up: bool = True) -> Connection:
@@ -101,19 +102,34 @@ def users_rows(store: Store, query: str) -> Iterator[tuple[list[str], Iterator[l
         # DuckDB checks a view's file pattern as it is written, with the path's own brackets and stars escaped.
         lock_down(connection, *roots, *map(glob.escape, roots))
         try:
-            statements = connection.extract_statements(query)
-            if len(statements) != 1 or statements[0].type != duckdb.StatementType.SELECT:
-                raise InputError(
-                    "`lossbook sql` runs one SELECT, and cannot change anything. For other statements, such as "
-                    "EXPLAIN, COPY or a PIVOT without its IN list, use lossbook.connect() or DuckDB itself."
-                )
-            # A read-only database still allows COPY and ATTACH, even inside a WITH. query() does not.
-            cursor = connection.execute("FROM query(?)", [query])
+            cursor = _only_reading(connection, query)
             for note in notes:
                 objects.log.warning(note)
             yield [column[0] for column in cursor.description], decoded_rows(cursor)
         except duckdb.Error as error:
             raise _explained(error, query) from None
+
+
+def _only_reading(connection: Connection, query: str) -> Connection:
+    """A read-only database still allows COPY and ATTACH, even inside a WITH."""
+    kinds = [statement.type.name for statement in connection.extract_statements(query)]
+    if kinds == ["SELECT"]:
+        return connection.execute("FROM query(?)", [query])
+    if kinds != ["MULTI"]:
+        raise InputError(
+            "`lossbook sql` runs one SELECT, and cannot change anything. For other statements, such as EXPLAIN or "
+            "COPY, use lossbook.connect() or DuckDB itself."
+        )
+    # A PIVOT that finds its own columns, which query() refuses. As a subquery it can only be a SELECT, but DuckDB runs
+    # its WITH once more by itself to find them.
+    if word := WRITING_WORDS.search(query):
+        raise InputError(
+            f"`lossbook sql` cannot change anything, so a plain PIVOT cannot say {word[0]!r}, even in a name. "
+            "List its columns, as in ON dataset IN ('a', 'b'), or use lossbook.connect()."
+        )
+    text = query.encode()  # the tokenizer counts bytes
+    ends = [start for start, kind in duckdb.tokenize(query) if kind.name == "operator" and text[start] == ord(";")]
+    return connection.execute(f"FROM (\n{text[: min(ends, default=None)].decode()}\n)")
 
 
 def scratch() -> Connection:
@@ -146,5 +162,5 @@ def _explained(error: duckdb.Error, query: str) -> LossbookError:
     if isinstance(error, duckdb.InvalidInputException):  # as our macros raise, with remedies of their own
         return InputError(message.removeprefix("Invalid Input Error: "))
     if isinstance(error, duckdb.BinderException) and re.search(r'(?i)\b(\w+_by|paired)\(\s*("|\w+\s*[,)])', query):
-        message += "\nA macro takes its column or ids in single quotes, as in perplexity_by('domain')."
-    return InputError(f"{message}\nList the views with: lossbook sql 'SHOW TABLES'")
+        message += "\nA macro takes its column, names or ids in single quotes, as in perplexity_by('domain')."
+    return InputError(f"{message}\n`lossbook sql` with no query lists the views and their columns.")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import duckdb
 
+from lossbook.catalog.meanings import meanings
 from lossbook.store.folder import Store
 from lossbook.store.keys import digest_of
 
@@ -28,7 +29,8 @@ def view_statements() -> list[str]:
 @functools.cache
 def schema_digest() -> str:
     """Changes with any file that decides its rows, so that a catalog written by another release is rebuilt."""
-    files = [*sorted(_FOLDER.glob("*.sql")), *(_FOLDER / f"{name}.py" for name in ("entries", "places", "experiments"))]
+    names = ("entries.py", "places.py", "experiments.py", "meanings.toml")
+    files = [*sorted(_FOLDER.glob("*.sql")), *(_FOLDER / name for name in names)]
     return digest_of([[path.read_text() for path in files], _view_scripts()])
 
 
@@ -68,3 +70,15 @@ def create_views(connection: duckdb.DuckDBPyConnection, store: Store, *, in_stor
                 with store.temporary() as empty:
                     connection.execute(f"COPY shapes.{shape[1]} TO {quoted(empty)} (FORMAT parquet)")
                     store.install(empty, f"derived/{shape[1]}/00/empty.parquet")
+    _add_comments(connection)
+
+
+def _add_comments(connection: duckdb.DuckDBPyConnection) -> None:
+    statements = []
+    for name, column, comment in meanings():
+        if column is None:
+            subject = f"MACRO TABLE {name.partition('(')[0]}" if "(" in name else f"VIEW {name}"
+            statements.append(f"COMMENT ON {subject} IS {quoted(comment)}")
+        elif "(" not in name:  # DuckDB has no place for those of a macro's columns
+            statements.append(f'COMMENT ON COLUMN {name}."{column}" IS {quoted(comment)}')
+    connection.execute(";".join(statements))

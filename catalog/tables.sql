@@ -8,7 +8,8 @@ CREATE TABLE internal.records (
 );
 CREATE TABLE internal.inputs (record_id VARCHAR, role VARCHAR, digest VARCHAR, kind VARCHAR);
 CREATE TABLE internal.objects (
-    record_id VARCHAR, is_piece BOOLEAN, digest VARCHAR, kind VARCHAR, file VARCHAR, size BIGINT, count BIGINT
+    record_id VARCHAR, is_piece BOOLEAN, digest VARCHAR, kind VARCHAR, file VARCHAR, size BIGINT, count BIGINT,
+    place BIGINT -- among its record's pieces
 );
 CREATE TABLE internal.runs (
     run_id VARCHAR, command VARCHAR, status VARCHAR, started_at TIMESTAMPTZ, finished_at TIMESTAMPTZ,

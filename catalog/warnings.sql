@@ -8,7 +8,8 @@ WHERE json_exists(given, 'unconfirmed') AND (kind, digest) NOT IN (
 
 CREATE TEMP TABLE results AS
 SELECT entry_id, kind, is_current, run_at, unnest(from_json(body, '{
-    "model_digest": "VARCHAR", "dataset": "VARCHAR", "dataset_digest": "VARCHAR", "tokenizer_digest": "VARCHAR",
+    "model": "VARCHAR", "model_digest": "VARCHAR", "reference": "VARCHAR", "reference_digest": "VARCHAR",
+    "dataset": "VARCHAR", "dataset_digest": "VARCHAR", "tokenizer_digest": "VARCHAR",
     "calibration_digest": "VARCHAR", "setting": "VARCHAR", "protocol": "VARCHAR", "length": "BIGINT",
     "options": "VARCHAR", "warnings": "VARCHAR[]"
 }'))
@@ -66,6 +67,33 @@ SELECT entry_id, format(if(
     'with this one. Compare only rows whose `setting` is equal.'
 ), dataset)
 FROM spans WHERE has_contents OR has_settings;
+
+-- What `quantize` said of some bytes holds under any name, also for results from before it was said.
+INSERT INTO derived
+WITH sides AS (
+    SELECT entry_id, warnings, unnest([model, reference]) AS name, unnest([model_digest, reference_digest]) AS digest
+    FROM results WHERE kind <> 'overlap'
+), said AS (SELECT digest, unnest(texts) AS text FROM internal.quantizer_warnings)
+SELECT entry_id, name || ': ' || text FROM sides JOIN said USING (digest)
+WHERE NOT list_contains(coalesce(warnings, []), name || ': ' || text);
+
+-- Results that were given their steps share a name by design.
+INSERT INTO derived
+WITH unstepped AS (
+    SELECT results.* FROM results JOIN trainings USING (entry_id) WHERE is_current AND given_step IS NULL
+), spans AS (
+    SELECT model, arg_max(model_digest, run_at) AS latest, arg_max(dataset, run_at) AS latest_on FROM unstepped
+    WHERE kind = 'score' GROUP BY model HAVING min(model_digest) <> max(model_digest)
+)
+SELECT entry_id, if(
+    model_digest = latest,
+    format('{} stood for other weights in some other current results. Tell them apart by `model_digest`.', model),
+    format(
+        '{} has been scored with other weights since this result, on {}. '
+        'Score it again here, or hide the result with `lossbook forget`.', model, latest_on
+    )
+)
+FROM unstepped JOIN spans USING (model);
 
 UPDATE internal.entries e SET derived_warnings = wanted.texts
 FROM (

@@ -59,6 +59,7 @@ class Outcome:
     def summary(self, results: list[dict[str, Any]] | None = None) -> dict[str, Any]:
         """What `--json` prints and a public flow returns."""
         rows = [result.row for result in self.results] if results is None else results
+        rows = [row | {"scored_at": row["scored_at"].isoformat()} if "scored_at" in row else row for row in rows]
         summary = {"steps": {"computed": self.computed, "cached": self.cached}, "results": rows}
         if self.plan is not None:
             summary["jobs"] = [{"job": job.job, "state": job.state, "reason": job.reason} for job in self.plan]

@@ -98,17 +98,6 @@ def test_the_demo_ends_with_a_query_and_its_answer(world, tmp_path, monkeypatch,
     assert cli.json("demo")["steps"]["computed"] == 0
 
 
-def test_the_documented_views_and_columns_are_the_real_ones(project, cli):
-    cli("register", "alpha")
-    documented = {}
-    for section in (ROOT / "docs" / "views.md").read_text().split("\n## ")[1:]:
-        cells = re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)
-        documented[section.split()[0]] = set(re.findall(r"`(\w+)`", " ".join(cells)))
-    documented["perplexity_history"] |= documented["perplexity"]
-    views = [row["name"] for row in cli.sql("SHOW TABLES")]
-    assert documented == {view: {row["column_name"] for row in cli.sql(f"DESCRIBE {view}")} for view in views}
-
-
 def test_every_command_shared_option_and_public_name_is_documented():
     commands, api = ((ROOT / "docs" / name).read_text() for name in ("cli.md", "api.md"))
     flags = [f"--{option.flag or name}`".replace("_", "-") for name, (_, option) in declared(TraceOptions).items()]

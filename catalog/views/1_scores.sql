@@ -1,6 +1,6 @@
 CREATE VIEW internal.score_rows AS
 WITH sums AS (
-    SELECT e.*, r.facts, (r.facts ->> 'tokens')::BIGINT AS tokens, (r.facts ->> 'nll_sum')::DOUBLE AS nll_sum,
+    SELECT e.*, r.facts, r.created_at, (r.facts ->> 'tokens')::BIGINT AS tokens, (r.facts ->> 'nll_sum')::DOUBLE AS nll_sum,
         nll_sum / tokens AS mean
     FROM internal.results e JOIN internal.records r USING (record_id)
     WHERE e.kind = 'score'
@@ -34,15 +34,20 @@ SELECT
     origin,
     experiment,
     training_step AS step,
-    coalesce(body ->> 'engine', 'transformers') AS engine
+    coalesce(body ->> 'engine', 'transformers') AS engine,
+    mean AS loss,
+    created_at AS scored_at
 FROM sums;
 
 CREATE VIEW perplexity AS
 SELECT * EXCLUDE (run_id, run_at, entry_id, row_id, is_current) FROM internal.score_rows WHERE is_current;
 
 CREATE VIEW perplexity_history AS
-SELECT s.* EXCLUDE (run_id, run_at, entry_id, row_id, is_current, warnings, columns, origin, experiment, step, engine),
-    r.run_id, r.finished_at AS run_at, l.cached, s.warnings, s.columns, s.origin, s.experiment, s.step, s.engine
+SELECT s.* EXCLUDE (
+        run_id, run_at, entry_id, row_id, is_current, warnings, columns, origin, experiment, step, engine, loss, scored_at
+    ),
+    r.run_id, r.finished_at AS run_at, l.cached, s.warnings, s.columns, s.origin, s.experiment, s.step, s.engine,
+    s.loss, s.scored_at
 FROM internal.score_rows s JOIN internal.lists l USING (entry_id) JOIN internal.runs r USING (list_id);
 
 -- A score that was computed more than once, as with --force, is read from the record that was last asked for.
@@ -59,6 +64,36 @@ SELECT f.score_id, d.document, d.tokens, d.nll_sum, exp(d.nll_sum / nullif(d.tok
     d.meta::JSON AS meta, d.bytes
 FROM $objects(score) d JOIN internal.score_files f ON d.filename = $store || f.file
 WHERE d.document IS NOT NULL AND f.kind = 'score';
+
+CREATE TABLE shapes.text (text VARCHAR);
+
+-- Reads that differ only in how far they went, or in options that left the text as it was, count as one.
+CREATE VIEW document_text AS
+WITH scored AS (
+    SELECT digest FROM internal.inputs WHERE role = 'documents'
+        AND record_id IN (SELECT record_id FROM internal.entries WHERE is_current)
+), sizes AS (
+    SELECT record_id, sum(count) AS documents FROM internal.objects WHERE kind = 'text' GROUP BY ALL
+), reads AS (
+    SELECT record_id, i.digest AS dataset_digest, facts -> 'columns' AS columns,
+        json_merge_patch('{}', json_object(
+            'field', if(columns IS NULL, parameters -> '$.reading.field', NULL),
+            'delimiter', parameters -> '$.reading.delimiter',
+            'raw', nullif((parameters ->> '$.reading.raw')::BOOLEAN, false),
+            'detokenize', parameters -> 'detokenize'
+        )) AS reading
+    FROM internal.records r JOIN internal.inputs i USING (record_id) JOIN sizes USING (record_id)
+    WHERE r.step = 'read' AND i.role = 'source'
+    QUALIFY row_number() OVER (
+        PARTITION BY dataset_digest, columns, reading, parameters ->> 'exchanges'
+        ORDER BY r.digest IN (FROM scored) DESC, documents DESC, created_at DESC
+    ) = 1
+), chunks AS (
+    SELECT reads.*, file, (sum(count) OVER (PARTITION BY record_id ORDER BY place) - count)::BIGINT AS first
+    FROM reads JOIN internal.objects USING (record_id) WHERE kind = 'text'
+)
+SELECT c.dataset_digest, c.first + t.file_row_number AS document, t.text, c.columns, c.reading
+FROM $objects(text) t JOIN chunks c ON t.filename = $store || c.file;
 
 CREATE TABLE shapes.token_nll (
     document BIGINT, position BIGINT, window_index BIGINT, token_id INTEGER, token VARCHAR,

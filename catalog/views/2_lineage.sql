@@ -4,6 +4,14 @@ SELECT run_id, command, status, started_at, finished_at, epoch(finished_at) - ep
 FROM internal.runs
 LEFT JOIN internal.texts n ON n.texts_id = notes_id LEFT JOIN internal.texts e ON e.texts_id = errors_id;
 
+-- Without the name that they begin with. Only `quantize` gives a registration warnings, so `register` takes none away.
+CREATE VIEW internal.quantizer_warnings AS
+SELECT digest, arg_max([
+    if(starts_with(text, (given ->> 'name') || ': '), text[length(given ->> 'name') + 3:], text)
+    FOR text IN from_json(given -> 'warnings', '["VARCHAR"]')
+], (run_at, position)) AS texts
+FROM internal.entries WHERE kind = 'registration' AND json_exists(given, '$.warnings') GROUP BY digest;
+
 CREATE VIEW models AS
 WITH seen AS (
     SELECT digest, arg_max(body, (run_at, position)) AS body, list_sort(list(DISTINCT body ->> 'name')) AS names,
@@ -29,8 +37,8 @@ SELECT
     coalesce(r.body -> 'tags', '{}'::JSON) AS tags,
     s.first_seen,
     nullif(concat_ws(' ', r.body ->> '$.out_of_date.base', r.body ->> '$.out_of_date.calibration'), '') AS out_of_date,
-    coalesce(from_json(r.body -> 'warnings', '["VARCHAR"]'), []) AS warnings
-FROM seen s LEFT JOIN registered r USING (digest);
+    [coalesce(r.body ->> 'name', s.body ->> 'name') || ': ' || text FOR text IN coalesce(w.texts, [])] AS warnings
+FROM seen s LEFT JOIN registered r USING (digest) LEFT JOIN internal.quantizer_warnings w USING (digest);
 
 CREATE VIEW artifacts AS
 WITH names AS (

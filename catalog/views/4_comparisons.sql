@@ -12,7 +12,7 @@ WHERE e.kind = 'overlap' AND m.kind = 'registration' AND m.is_current GROUP BY A
 
 CREATE VIEW internal.comparison_rows AS
 WITH sums AS (
-    SELECT e.*, r.facts, (r.facts ->> 'tokens')::BIGINT AS tokens,
+    SELECT e.*, r.facts, r.created_at, (r.facts ->> 'tokens')::BIGINT AS tokens,
         (r.facts ->> 'nll_sum')::DOUBLE / tokens AS mean,
         (r.facts ->> 'reference_nll_sum')::DOUBLE / tokens AS reference_mean,
         mean - reference_mean AS difference,
@@ -69,12 +69,18 @@ SELECT
     kl + kl_margin AS kl_high,
     internal.clipped(top - top_margin, 1) AS same_top_low,
     internal.clipped(top + top_margin, 1) AS same_top_high,
-    o.overlap
+    o.overlap,
+    mean AS loss,
+    created_at AS scored_at
 FROM margins LEFT JOIN internal.model_overlaps o
     ON o.model_digest = (body ->> 'model_digest') AND o.dataset_digest = (body ->> 'dataset_digest');
 
 CREATE VIEW comparisons AS
 SELECT * EXCLUDE (run_id, run_at, entry_id, row_id, is_current) FROM internal.comparison_rows WHERE is_current;
+
+CREATE VIEW comparisons_history AS
+SELECT c.* EXCLUDE (run_id, run_at, entry_id, row_id, is_current), r.run_id, r.finished_at AS run_at, l.cached
+FROM internal.comparison_rows c JOIN internal.lists l USING (entry_id) JOIN internal.runs r USING (list_id);
 
 CREATE TABLE shapes.token_kl (
     document BIGINT, position BIGINT, window_index BIGINT, token_id INTEGER, token VARCHAR,

@@ -5,31 +5,47 @@ SELECT arg_max(body ->> 'name', run_at) AS model, digest AS model_digest,
     body -> 'tags' AS tags, min(first_at) AS first_seen, bool_or(is_current) AS latest
 FROM internal.entries WHERE kind = 'registration' GROUP BY ALL;
 
--- A failure stands until a later run scores a model of that name, or fails on other bytes under it.
--- Where there were no bytes, as after a quantizer's failure, registering some is enough.
+CREATE VIEW internal.acceptances AS
+SELECT body ->> 'key' AS key, body ->> 'reason' AS reason FROM internal.entries WHERE kind = 'acceptance' AND is_current;
+
+-- A failure stands until a later run scores that name, that place or those bytes, or fails on other bytes under the name.
+-- Where there were no bytes, as after a quantizer's failure, registering some is enough. One that a project's run found
+-- also ends, unless it was accepted, once a run with a result in common passes: the project no longer asks for it.
 CREATE VIEW internal.failure_rows AS
 WITH failed AS (
     SELECT body ->> 'model' AS model, nullif(digest, '') AS model_digest, body ->> 'cause' AS cause,
         'unusable:' || coalesce(model_digest, body ->> 'files') AS key, arg_max(given ->> 'model', run_at) AS given_model,
-        min(first_at) AS first_seen,
-        arg_max(run_id, run_at) AS run_id, max(run_at) AS last
+        min(first_at) AS first_seen, arg_max(run_id, run_at) AS run_id, max(run_at) AS last,
+        arg_max(origin, run_at) AS origin, list(entry_id) AS entry_ids
     FROM internal.entries WHERE kind = 'failure' AND is_current GROUP BY ALL
-), scored AS (
-    SELECT body ->> 'model' AS model, max(run_at) AS until FROM internal.entries
-    WHERE kind = 'score' AND is_current GROUP BY ALL
-), registered AS (
-    SELECT body ->> 'name' AS model, max(run_at) AS made FROM internal.entries
-    WHERE kind = 'registration' AND is_current GROUP BY ALL
+), successes AS (
+    SELECT run_at, unnest(if(
+        kind = 'score',
+        ['name ' || (body ->> 'model'), 'bytes ' || (body ->> 'model_digest'), 'place ' || nullif(nullif(origin, ''), 'memory')],
+        ['made ' || (body ->> 'name')]
+    )) AS subject
+    FROM internal.entries WHERE kind IN ('score', 'registration')
+), repaired AS (
+    SELECT entry_ids FROM (
+        SELECT entry_ids, last, unnest([
+            'name ' || model, 'bytes ' || model_digest, 'place ' || origin, if(model_digest IS NULL, 'made ' || model, NULL)
+        ]) AS subject FROM failed
+    ) JOIN (SELECT subject, max(run_at) AS until FROM successes GROUP BY ALL) USING (subject) WHERE until > last
+), passes AS (
+    SELECT entry_id, max(finished_at) AS until
+    FROM (SELECT list_id, max(finished_at) AS finished_at FROM internal.runs WHERE command = 'run' AND status = 'done' GROUP BY ALL)
+    JOIN internal.lists USING (list_id) JOIN internal.entries USING (entry_id) WHERE kind IN ('score', 'calibration') GROUP BY ALL
+), outgrown AS (
+    SELECT run_id FROM internal.runs JOIN internal.lists USING (list_id) JOIN passes USING (entry_id)
+    WHERE command = 'run' AND until > finished_at AND run_id IN (SELECT run_id FROM failed)
+), latest AS (
+    FROM failed QUALIFY last = max(last) OVER (PARTITION BY model)
+        OR model_digest = first(model_digest) OVER (PARTITION BY model ORDER BY last DESC)
 )
-SELECT model, model_digest, cause, run_id, last AS run_at, key, given_model, first_seen
-FROM failed LEFT JOIN scored USING (model) LEFT JOIN registered USING (model)
-WHERE coalesce(last >= until, true) AND (model_digest IS NOT NULL OR coalesce(last >= made, true))
-QUALIFY last = max(last) OVER (PARTITION BY model)
-    OR model_digest = first(model_digest) OVER (PARTITION BY model ORDER BY last DESC);
-
-CREATE VIEW internal.acceptances AS
-SELECT body ->> 'key' AS key, body ->> 'reason' AS reason FROM internal.entries WHERE kind = 'acceptance' AND is_current;
+SELECT model, model_digest, cause, run_id, last AS run_at, key, given_model, first_seen, entry_ids, reason
+FROM latest ANTI JOIN repaired USING (entry_ids) LEFT JOIN internal.acceptances USING (key)
+WHERE reason IS NOT NULL OR run_id NOT IN (FROM outgrown);
 
 CREATE VIEW failures AS
 SELECT model, model_digest, cause, run_id, run_at, if(reason IS NULL, 'failed', 'accepted') AS status, reason
-FROM internal.failure_rows LEFT JOIN internal.acceptances USING (key);
+FROM internal.failure_rows;

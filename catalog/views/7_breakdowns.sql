@@ -80,9 +80,11 @@ SELECT r.score_id, r.model, r.dataset, s.value, s.documents, s.tokens, s.nll_sum
     exp(s.nll_sum / nullif(s.words, 0)) AS word_perplexity,
     r.* EXCLUDE (
         score_id, model, dataset, tokens, nll_sum, perplexity, ci_low, ci_high, bits_per_byte, token_stderr,
-        word_perplexity, run_id, run_at, entry_id, row_id, is_current
+        word_perplexity, loss, scored_at, run_id, run_at, entry_id, row_id, is_current
     ),
-    internal.breakdown_problem(r, s, column_name) AS problem
+    internal.breakdown_problem(r, s, column_name) AS problem,
+    s.loss.mean AS loss,
+    r.scored_at
 FROM internal.score_rows r LEFT JOIN sums s ON s.score_id = r.score_id
 WHERE coalesce(r.entry_id = wanted, r.is_current)
 ORDER BY r.dataset, r.model, r.score_id, try_cast(s.value AS DOUBLE), s.value;
@@ -140,12 +142,14 @@ SELECT r.score_id, r.reference_score_id, r.model, r.reference, r.dataset, s.valu
         score_id, reference_score_id, model, reference, dataset, tokens, perplexity, reference_perplexity, ratio,
         ratio_low, ratio_high, kl_mean, kl_low, kl_high, kl_median, kl_p90, kl_p99, kl_max, same_top, same_top_low,
         same_top_high, delta_p_mean, delta_p_rms, verdict, kl_percentiles, delta_p_percentiles,
-        run_id, run_at, entry_id, row_id, is_current
+        loss, scored_at, run_id, run_at, entry_id, row_id, is_current
     ),
     coalesce(
         internal.breakdown_problem(r, s, column_name),
         CASE WHEN s.tokens > 0 AND s.kl_max IS NULL THEN internal.kl_remedy() END
-    ) AS problem
+    ) AS problem,
+    s.nll_sum / nullif(s.tokens, 0) AS loss,
+    r.scored_at
 FROM internal.comparison_rows r LEFT JOIN sums s ON s.score_id = r.score_id AND s.reference_score_id = r.reference_score_id
 LEFT JOIN quantiles q ON q.score_id = r.score_id AND q.reference_score_id = r.reference_score_id AND q.label = concat('=' || s.value)
 WHERE coalesce(r.entry_id = wanted, r.is_current)

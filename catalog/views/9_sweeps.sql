@@ -4,7 +4,12 @@ WITH ranked AS (
         from_json(body -> 'builds', '[{
             "seed": "BIGINT", "model": "VARCHAR", "calibration": "VARCHAR", "score_id": "VARCHAR", "kl": "DOUBLE",
             "nll": "DOUBLE", "size": "BIGINT", "bits_per_weight": "DOUBLE"
-        }]') AS builds
+        }]') AS builds,
+        -- For each recipe of the ranking: whether its spread over seeds is unknown, so that it cannot be tested.
+        [
+            one[1] = 1 AND one[2] FOR one IN
+            list_zip(from_json(parameters -> 'seeds', '["BIGINT"]'), from_json(parameters -> 'calibrated', '["BOOLEAN"]'))
+        ] AS untested
     FROM internal.results e JOIN internal.records USING (record_id) WHERE e.kind = 'sweep'
 ), theirs AS (
     SELECT s.entry_id, list_sort(list_distinct(flatten(list(c.warnings)))) AS texts
@@ -39,6 +44,9 @@ SELECT
     body ->> 'base_digest' AS base_digest,
     reference_score_id,
     list_concat(warnings, coalesce(texts, [])) AS warnings,
+    coalesce(
+        len(untested) > 1 AND (untested[(body ->> 'index')::BIGINT + 1] OR len(untested) - list_sum(untested::INT[]) < 2), false
+    ) AS too_few_seeds,
     run_id, run_at, entry_id, row_id, is_current
 FROM ranked LEFT JOIN theirs USING (entry_id);
 

@@ -115,6 +115,11 @@ def test_a_query_about_one_model_opens_no_other_models_tokens(store, cli, monkey
         "WITH x AS (COPY (SELECT 1) TO '{store}/x.csv') SELECT 1",
         "WITH x AS (COPY (SELECT 1) TO '{store}/x.csv') FROM x",
         "FROM query('COPY (SELECT 1) TO ''{store}/x.csv''')",
+        "WITH x AS (COPY (SELECT 1) TO '{store}/x.csv') PIVOT perplexity ON model",
+        "COPY (PIVOT perplexity ON model) TO '{store}/x.csv'",
+        "CREATE TABLE memory.x AS PIVOT perplexity ON model",
+        "PIVOT perplexity ON model; SELECT 1",
+        "PIVOT read_text('story.txt') ON content",
         "ATTACH '{store}/other.duckdb'",
         "FROM enable_logging(storage = 'file', storage_path = '{store}/log.csv')",
         "FROM enable_profiling(format = 'json', save_location = '{store}/profile.json')",
@@ -132,6 +137,13 @@ def test_sql_cannot_change_the_store_or_read_outside_it(store, cli, query):
     before = files()
     cli.refuses("sql", query.format(store=store))
     assert files() == before
+
+
+def test_a_plain_pivot_finds_its_own_columns(store, cli):
+    query = "PIVOT (FROM perplexity WHERE 'é;' <> '') ON model USING min(loss) GROUP BY dataset; -- wide"
+    losses = {row["model"]: row["loss"] for row in cli.sql("FROM perplexity")}
+    (row,) = cli.sql(query)
+    assert row == {"dataset": row["dataset"], **losses} and lossbook.sql(query) == [row]
 
 
 def test_users_text_stays_text_in_every_format(store, cli):

@@ -44,6 +44,7 @@ class Score(Displayed):
     token_stderr: float | None
     bits_per_byte: float | None
     word_perplexity: float | None
+    loss: float
     cached: bool
     warnings: list[str] = field(default_factory=list, hash=False)
     columns: dict[str, Any] | None = field(default=None, hash=False)
@@ -70,6 +71,7 @@ class Comparison(Displayed):
     dataset: str
     setting: str
     tokens: int
+    loss: float
     perplexity: float
     reference_perplexity: float
     ratio: float

@@ -33,6 +33,7 @@ class Sweep(Displayed):
     size: int
     bits_per_weight: float | None
     verdict: str
+    too_few_seeds: bool  # for a verdict
     engine: str
     within_limits: bool  # with every seed
     cached: bool

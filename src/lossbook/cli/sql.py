@@ -22,7 +22,10 @@ FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def command(
-    query: Annotated[str, typer.Argument(metavar="QUERY", help="One SELECT, or - to read it from standard input.")],
+    query: Annotated[
+        str | None,
+        typer.Argument(metavar="[QUERY]", help="One SELECT, or - for standard input. Without one, list the views."),
+    ] = None,
     format: Annotated[str, typer.Option(metavar="table|csv|json|markdown", help="How to print the rows.")] = "table",
     exact: Annotated[
         bool, typer.Option("--exact", help="In CSV, leave formulas and control characters as they are.")
@@ -34,29 +37,50 @@ def command(
     \b
     Example:
       lossbook sql "SELECT model, dataset, perplexity FROM perplexity ORDER BY perplexity"
-      lossbook sql "SHOW TABLES"
+      lossbook sql
     """
     from lossbook.store.folder import Store
 
     check_choice("format", format, ["table", "csv", "json", "markdown"])
-    print_query(Store.find(store), sys.stdin.read() if query == "-" else query, format, exact=exact)
+    if query is None:
+        _print_meanings(format)
+    else:
+        print_query(Store.find(store), sys.stdin.read() if query == "-" else query, format, exact=exact)
 
 
 def print_query(store: "Store", query: str, form: str, *, exact: bool = False) -> None:
     from lossbook.catalog.queries import users_rows
 
     with users_rows(store, query) as (names, rows):
-        if form == "json":
-            print("[", end="")
-            for index, row in enumerate(rows):
-                print(",\n" if index else "", as_json(dict(zip(names, row, strict=True))), sep="", end="")
-            print("]")
-        elif form == "csv":
-            # Without a carriage return among the line ends, the writer would leave one in a cell unquoted.
-            writer = csv.writer(sys.stdout, lineterminator="\r\n")
-            writer.writerows([_csv_cell(value, exact) for value in row] for part in ([names], rows) for row in part)
-        else:
-            _print_rows(names, rows, form)
+        _print_as(form, names, rows, exact=exact)
+
+
+def _print_meanings(form: str) -> None:
+    from lossbook.catalog.meanings import meanings
+
+    if form != "table":
+        _print_as(form, ["view", "column", "comment"], map(list, meanings()))
+        return
+    for index, (view, rows) in enumerate(itertools.groupby(meanings(), lambda row: row[0])):
+        (_, _, about), *columns = rows
+        alike = itertools.groupby(columns, lambda row: row[2])
+        cells = [[", ".join(str(row[1]) for row in group), comment] for comment, group in alike]
+        print(end="\n" if index else "")
+        print_table(["columns", "meaning"], cells, title=f"{view}: {about}")
+
+
+def _print_as(form: str, names: list[str], rows: Iterator[list[Any]], *, exact: bool = False) -> None:
+    if form == "json":
+        print("[", end="")
+        for index, row in enumerate(rows):
+            print(",\n" if index else "", as_json(dict(zip(names, row, strict=True))), sep="", end="")
+        print("]")
+    elif form == "csv":
+        # Without a carriage return among the line ends, the writer would leave one in a cell unquoted.
+        writer = csv.writer(sys.stdout, lineterminator="\r\n")
+        writer.writerows([_csv_cell(value, exact) for value in row] for part in ([names], rows) for row in part)
+    else:
+        _print_rows(names, rows, form)
 
 
 def _print_rows(names: list[str], rows: Iterator[list[Any]], form: str) -> None:
