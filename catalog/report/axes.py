@@ -46,7 +46,9 @@ class Axis:
     def point(self, x: "Axis", at: float, value: float) -> str:
         """For a line in a box of 100 by 100. It is not held to this axis, so it leaves the box at its true slope."""
         scale: Callable[[float], float] = math.log if self.log else float
-        share = (scale(max(value, self.low / 1e3)) - scale(self.low)) / (scale(self.high) - scale(self.low))
+        share = (scale(max(value, self.low / 1e3) if self.log else value) - scale(self.low)) / (
+            scale(self.high) - scale(self.low)
+        )
         return f"{100 * x.share(at):.1f},{100 * (1 - min(max(share, -100), 100)):.1f}"
 
     def times(self, unit: int) -> "Axis":
@@ -78,9 +80,9 @@ def for_table(rows: list[Row], value: str, low: str, high: str, *, including: Se
 
 def linear(low: float, high: float, max_steps: int = MAX_STEPS) -> Axis:
     if low == high:
-        low, high = 0.95 * low, 1.05 * high
-    elif high - low < 1e-4 * high:  # rounding noise must not fill the chart
-        low, high = low * (1 - 1e-4), high * (1 + 1e-4)
+        low, high = low - 0.05 * abs(low), high + (0.05 * abs(high) or 1)
+    elif high - low < 1e-4 * abs(high):  # rounding noise must not fill the chart
+        low, high = low - 1e-4 * abs(low), high + 1e-4 * abs(high)
     power = math.floor(math.log10((high - low) / max_steps))
     steps = (factor * 10.0**power for factor in (1, 2, 5, 10, 20))
     step = next(step for step in steps if len(_multiples(low, high, step)) <= max_steps + 1)

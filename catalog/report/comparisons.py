@@ -14,7 +14,8 @@ COMPARISONS = """
     SELECT c.*, m.size_bytes, m.bits_per_weight,
         (c.model, score_id) NOT IN (SELECT (model, score_id) FROM perplexity) AS is_superseded
     FROM internal.comparison_rows c LEFT JOIN models m USING (model_digest)
-    WHERE is_current AND tokens > 0 ORDER BY run_at DESC, c.model, entry_id
+    WHERE is_current AND tokens > 0 AND entry_id IN (FROM internal.shown)
+    ORDER BY run_at DESC, c.model, entry_id
 """
 
 
@@ -34,12 +35,13 @@ class Panel:
 
 def panels(connection: Connection) -> list[Panel]:
     rows = select(connection, COMPARISONS)
-    compared = Counter(row["reference_score_id"] for row in rows)
+    compared = Counter(reference for _, reference in {(row["score_id"], row["reference_score_id"]) for row in rows})
+    stepped = {row["score_id"]: row["experiment"] for row in rows if row["step"] is not None}
 
     def panel_of(row: Row) -> tuple[str | None, ...]:
         """`compare previous` would otherwise make a table for each checkpoint."""
-        if row["step"] is not None and row["experiment"] and compared[row["reference_score_id"]] == 1:
-            return row["setting"], None, row["experiment"]
+        if stepped.get(row["score_id"]) and compared[row["reference_score_id"]] == 1:
+            return row["setting"], None, stepped[row["score_id"]]
         return row["setting"], row["reference_score_id"]
 
     return [_panel(group) for group in grouped(rows, panel_of)]

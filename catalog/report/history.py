@@ -10,11 +10,13 @@ from lossbook.catalog.report.ranking import grouped
 MAX_TRENDS = 12
 MAX_POINTS = 100
 MAX_RUNS = 30
+MAX_ERRORS = 50  # of a run
 
 # A run that only repeats the result before it adds no point, or a nightly hit would push the changes off the chart.
 CHANGES = """
     WITH changing AS (
-        SELECT entry_id, row_id, score_id FROM internal.entries WHERE kind = 'score'
+        SELECT entry_id, row_id, score_id FROM internal.entries
+        WHERE kind = 'score' AND entry_id IN (FROM internal.shown)
         WINDOW one AS (PARTITION BY row_id)
         QUALIFY bool_or(is_current) OVER one AND min(score_id) OVER one <> max(score_id) OVER one
     ), turns AS (
@@ -31,16 +33,32 @@ CHANGES = """
     QUALIFY total > 1 AND row_number() OVER (PARTITION BY row_id ORDER BY changes.run_at DESC) <= ?
     ORDER BY changes.run_at DESC, model, dataset, score_id
 """
+# A later run of a command answers for the earlier ones' errors. Those that name a model's failure go with that failure.
 RUNS = """
-    WITH latest AS (SELECT *, count(*) OVER () AS total FROM internal.runs ORDER BY finished_at DESC LIMIT ?),
+    WITH ours AS (
+        FROM internal.runs WHERE getvariable('shown') IS NULL OR run_id = ? OR list_id IN (
+            SELECT list_id FROM internal.lists JOIN internal.entries USING (entry_id)
+            WHERE entry_id IN (FROM internal.shown) AND (record_id IS NOT NULL OR kind = 'failure')
+        )
+    ), latest AS (
+        SELECT *, count(*) OVER () AS total, finished_at = max(finished_at) OVER (PARTITION BY command) AS is_last
+        FROM ours ORDER BY finished_at DESC LIMIT ?
+    ), causes AS (
+        SELECT list_id, list(body ->> 'cause') AS causes FROM internal.lists JOIN internal.entries USING (entry_id)
+        WHERE kind = 'failure' AND list_id IN (SELECT list_id FROM latest) GROUP BY list_id
+    ),
     scored AS (
         SELECT list_id, list_sort(list(DISTINCT body ->> 'model')) AS models
         FROM internal.lists JOIN internal.entries USING (entry_id)
         WHERE kind = 'score' AND list_id IN (SELECT list_id FROM latest) GROUP BY list_id
     )
     SELECT run_id, command, status, finished_at, epoch(finished_at) - epoch(started_at) AS seconds, computed, cached,
-        coalesce(models, []) AS models, coalesce(texts, []) AS errors, total
-    FROM latest LEFT JOIN scored USING (list_id) LEFT JOIN internal.texts ON texts_id = errors_id
+        coalesce(models, []) AS models, total, [
+            text FOR text IN coalesce(texts, [])
+            IF is_last AND len([cause FOR cause IN coalesce(causes, []) IF contains(text, cause)]) = 0
+        ] AS errors
+    FROM latest LEFT JOIN scored USING (list_id) LEFT JOIN causes USING (list_id)
+    LEFT JOIN internal.texts ON texts_id = errors_id
     ORDER BY finished_at DESC
 """
 
@@ -61,8 +79,10 @@ def trends(connection: Connection) -> list[Trend]:
     return [_trend(rows) for rows in grouped(select(connection, CHANGES, [MAX_POINTS]), lambda row: row["row_id"])]
 
 
-def latest_runs(connection: Connection) -> list[Row]:
-    return select(connection, RUNS, [MAX_RUNS])
+def latest_runs(connection: Connection, run_id: str | None = None) -> list[Row]:
+    """Those that had a result that is shown, and this one."""
+    runs = select(connection, RUNS, [run_id, MAX_RUNS])
+    return [run | {"errors": run["errors"][:MAX_ERRORS]} for run in runs]
 
 
 def _trend(newest_first: list[Row]) -> Trend:

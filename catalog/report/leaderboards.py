@@ -19,7 +19,8 @@ SCORES = """
     )
     SELECT s.*, v.vocabulary, m.size_bytes, m.quantization, s.nll_sum / s.tokens AS nll_mean,
         internal.margin(r.facts, nll_mean) AS margin, internal.is_stream(s.protocol) AS is_stream, f.file AS sums_file,
-        score_id IN (SELECT score_id FROM internal.score_files WHERE kind = 'token_nll') AS is_per_token
+        score_id IN (SELECT score_id FROM internal.score_files WHERE kind = 'token_nll') AS is_per_token,
+        entry_id IN (FROM internal.shown) AS is_shown
     FROM internal.score_rows s LEFT JOIN models m USING (model_digest) LEFT JOIN vocabularies v USING (score_id)
     LEFT JOIN (FROM internal.score_files WHERE kind = 'score') f USING (score_id)
     JOIN (SELECT entry_id, facts FROM internal.entries JOIN internal.records USING (record_id)) r USING (entry_id)
@@ -41,7 +42,7 @@ class Board:
 
 
 def current_scores(connection: Connection) -> list[Row]:
-    """The rows of `perplexity` with their models' sizes, the one last asked for first."""
+    """The rows of `perplexity` with their models' sizes, the one last asked for first. Also those not shown."""
     return select(connection, SCORES)
 
 

@@ -13,6 +13,7 @@ from lossbook.catalog.queries import Connection, connect_checked
 from lossbook.catalog.report import (
     attention,
     comparisons,
+    gates,
     history,
     labels,
     leaderboards,
@@ -24,12 +25,14 @@ from lossbook.catalog.report import (
 )
 from lossbook.catalog.report.ranking import MAX_ROWS, MAX_TABLES
 from lossbook.catalog.report.remarks import Remarks
+from lossbook.catalog.report.selection import Selection, choose
 from lossbook.store.exports import replacing
 from lossbook.store.folder import Store
 from lossbook.store.formatting import percent, visible
 from lossbook.store.pins import gc_paused
 
 _FOLDER = Path(__file__).parent
+VIEWS_OF_OBJECTS = "document_nll token_nll token_kl"  # that it reads, whose files are checked first
 _FILTERS = (
     labels.change,
     labels.conditions,
@@ -46,22 +49,26 @@ _FILTERS = (
 )
 
 
-def write_report(store: Store, out: Path) -> None:
+def write_report(store: Store, out: Path, selection: Selection | None = None) -> None:
     """Write the page for the store as it is now. The same store always gives the same bytes."""
-    with gc_paused(store.root), connect_checked(store) as connection:
-        page = _render(_sections(connection))
+    with gc_paused(store.root), connect_checked(store, VIEWS_OF_OBJECTS) as connection:
+        choose(connection, selection := selection or Selection())
+        page = _render(_sections(connection, selection))
     with replacing(out) as temporary:
         temporary.write_bytes(page.encode())
 
 
-def _sections(connection: Connection) -> dict[str, Any]:
-    scores = leaderboards.current_scores(connection)
+def _sections(connection: Connection, selection: Selection) -> dict[str, Any]:
+    current = leaderboards.current_scores(connection)
+    scores = [row for row in current if row["is_shown"]]
     boards, byte_boards = leaderboards.by_setting(scores), leaderboards.across_tokenizers(scores)
-    panels, troubles = comparisons.panels(connection), attention.models(connection)
-    trained = training.settings(scores)
+    panels, troubles = comparisons.panels(connection), attention.troubles(connection)
+    trained = training.settings(training.with_earlier(current, selection.excluded) if selection.run_id else scores)
     return {
-        "models": len({row["model"] for row in scores}),
-        "attention": troubles,
+        "models": len({row["model_digest"] for row in scores}),
+        "selection": selection,
+        "gates": gates.gates(connection),
+        "attention": [row for row in troubles if row["state"] not in attention.UNSCORED],
         "remarks_on": partial(Remarks, troubles),
         "trained": trained,
         "trainings": [training.card(connection, curves) for curves in trained[:MAX_TABLES]],
@@ -78,7 +85,7 @@ def _sections(connection: Connection) -> dict[str, Any]:
         "exhibits": list(passages.exhibits(connection, boards, panels)),
         "passage_tokens": passages.PASSAGE_TOKENS,
         "max_exhibits": passages.MAX_EXHIBITS,
-        "runs": history.latest_runs(connection),
+        "runs": history.latest_runs(connection, selection.run_id),
     }
 
 

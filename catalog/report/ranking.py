@@ -1,5 +1,6 @@
 """Putting rows in order, and keeping a table to a size that a page can carry."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 
@@ -18,14 +19,31 @@ def grouped(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> list[list[Ro
     return list(groups.values())
 
 
+def with_aliases(same: list[Row]) -> Row:
+    """One row for results of the same bytes, with the other names as `aliases`, and the warnings of all.
+
+    A checkpoint's own name says more than that of a link or a copy, such as `latest`.
+    """
+
+    def preference(row: Row) -> tuple[bool, bool, int, str]:
+        return row.get("step") is None, not re.search(r"\d", row["model"]), len(row["model"]), row["model"]
+
+    first, *others = sorted(same, key=preference)
+    warnings: dict[str, str] = {}
+    for row in (first, *others):
+        for text in row.get("warnings", ()):
+            warnings.setdefault(gist(row, text), text)
+    aliases = sorted({row["model"] for row in others} - {first["model"]})
+    return first | {"aliases": aliases, "warnings": list(warnings.values())}
+
+
 def ranked(rows: Iterable[Row], column: str) -> list[Row]:
     """Lowest first, each with a `rank` that equal values share, and `tags` where its name alone is ambiguous.
 
-    A score that was asked for under two names of its dataset is listed once, with the warnings of both.
+    The same bytes are listed once, whatever the names of the model and the dataset.
     """
-    distinct: list[Row] = [
-        same[0] | {"warnings": [text for row in same for text in row["warnings"]]}
-        for same in grouped(rows, lambda row: (row["model"], row["score_id"], row.get("reference_score_id")))
+    distinct = [
+        with_aliases(same) for same in grouped(rows, lambda row: (row["score_id"], row.get("reference_score_id")))
     ]
     distinct.sort(key=lambda row: (row[column], row["model"]))
     shared, common = _shared_engine(distinct), stem([row["model"] for row in distinct])

@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from lossbook.catalog.report.attention import UNSCORED
 from lossbook.catalog.report.labels import Row
 
 
 @dataclass(frozen=True)
 class Remark:
-    kind: str  # "warning" or "failure"
+    kind: str  # "failure", "accepted" or "warning"
     gist: str
     text: str = field(compare=False)
 
@@ -21,22 +22,22 @@ def gist(row: Row, text: str) -> str:
 
 
 class Remarks:
-    """`troubles` are those of `attention.models`.
+    """`troubles` are those of `attention.troubles`.
 
     A model that failed may have no row. It is then marked on those whose `kin` are how its name begins.
     """
 
     def __init__(self, troubles: list[Row], rows: list[Row]) -> None:
         named = {row.get("model") for row in rows}
-        self._absent = [one for one in troubles if one["state"] == "failed" and one["model"] not in named]
+        self._absent = [one for one in troubles if one["state"] in UNSCORED and one["model"] not in named]
         self._troubles = defaultdict(list)
         for trouble in troubles:
             self._troubles[trouble["model"]].append(trouble)
         self.cases: defaultdict[Remark, set[object]] = defaultdict(set)
         for index, row in enumerate(rows):
             for remark in self._of(row):
-                self.cases[remark].add(remark.text if remark.kind == "failure" else index)
-        failures_first = sorted(self.cases, key=lambda remark: remark.kind)
+                self.cases[remark].add(index if remark.kind == "warning" else remark.text)
+        failures_first = sorted(self.cases, key=lambda remark: (remark.kind != "failure", remark.kind))
         self.numbers = {remark: number for number, remark in enumerate(failures_first, 1)}
 
     def of(self, rows: list[Row]) -> list[Remark]:
@@ -46,11 +47,12 @@ class Remarks:
         yield from (Remark("failure", text, text) for text in row.get("errors", ()))
         yield from (_remark(one) for one in self._absent if one["model"].startswith(row.get("kin", ())))
         for one in self._troubles.get(row.get("model"), ()):
-            yield _remark(one, " Its figures here may be from before." * (one["state"] == "failed"))
+            yield _remark(one, " Its figures here may be from before." * (one["state"] in UNSCORED))
         yield from (Remark("warning", gist(row, text), text) for text in row.get("warnings", ()))
 
 
 def _remark(trouble: Row, more: str = "") -> Remark:
-    name, cause = trouble["model"], trouble["cause"] + more
-    kind = "failure" if trouble["state"] == "failed" else "warning"
+    name, (first, *log) = trouble["model"], trouble["cause"].split("\n")
+    cause = "\n".join([first + more, *log])
+    kind = {"failed": "failure", "accepted": "accepted"}.get(trouble["state"], "warning")
     return Remark(kind, gist(trouble, cause), cause if name in cause else f"{name}: {cause}")

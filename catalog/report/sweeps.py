@@ -8,7 +8,9 @@ from lossbook.catalog.report.labels import Row, engine
 from lossbook.catalog.report.ranking import grouped
 
 SWEEPS = """
-    SELECT *, concat_ws(' ', base, scheme, recipe, 'seed ') AS kin FROM sweeps
+    SELECT *, concat_ws(' ', base, scheme, recipe, 'seed ') AS kin FROM sweeps SEMI JOIN (
+        FROM internal.sweep_rows WHERE entry_id IN (FROM internal.shown)
+    ) USING (base, tool, scheme, recipe, dataset, builds)
     ORDER BY base, tool, dataset, setting, engine, kl_mean, scheme, recipe
 """
 SHARED = ("base", "tool", "quantizer_options", "dataset", "setting", "reference_score_id")

@@ -2,16 +2,16 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 import duckdb
 
 from lossbook.catalog.queries import Connection
-from lossbook.catalog.report import breakdowns
+from lossbook.catalog.report import breakdowns, metrics
 from lossbook.catalog.report.axes import MAX_STEPS, Axis, fitted, linear
 from lossbook.catalog.report.labels import Row, counted, engine
-from lossbook.catalog.report.ranking import MAX_ROWS, cut, grouped
+from lossbook.catalog.report.ranking import MAX_ROWS, cut, grouped, with_aliases
 
 MAX_CURVES = 6  # in a chart, which has that many colours
 MAX_COLUMNS = 3
@@ -49,6 +49,19 @@ class Card:
     alone: list[Chart]  # each curve on axes of its own
     columns: dict[str, list[Chart]]  # a chart for each value, whose rows have `value`, `share` and `total`
     notes: list[str]
+    metrics: list[Chart]  # whose rows have `metric`, `expression` and `against`, and the value as `nll_mean`
+
+
+def with_earlier(scores: list[Row], excluded: Collection[str]) -> list[Row]:
+    """Those that are shown, and the rest of their curves, which `latest = 5` or a trainer must not cut off."""
+
+    def curve_of(row: Row) -> tuple[object, ...]:
+        return row["setting"], row["dataset"], row["experiment"]
+
+    curves = {curve_of(row) for row in scores if row["is_shown"] and row["experiment"]}
+    steps = {(curve_of(row), row["step"]) for row in scores if row["is_shown"]}
+    earlier = (row for row in scores if curve_of(row) in curves and (curve_of(row), row["step"]) not in steps)
+    return [*(row for row in scores if row["is_shown"]), *(row for row in earlier if row["origin"] not in excluded)]
 
 
 def settings(scores: list[Row]) -> list[list[Curve]]:
@@ -56,9 +69,8 @@ def settings(scores: list[Row]) -> list[list[Curve]]:
     stepped = [row for row in scores if row["step"] is not None]
     found = []
     for rows in grouped(stepped, lambda row: (row["setting"], row["dataset"])):
-        curves = [
-            _curve(one) for one in grouped(rows, lambda row: (row["experiment"], engine(row), row["quantization"]))
-        ]
+        groups = grouped(rows, lambda row: (row["experiment"], engine(row), row["quantization"]))
+        curves = [_curve(one) for one in _without_copies(groups)]
         found += [curves[start : start + MAX_CURVES] for start in range(0, len(curves), MAX_CURVES)]
     return found
 
@@ -70,12 +82,37 @@ def card(connection: Connection, curves: list[Curve]) -> Card:
         columns, notes = _by_column(connection, curves)
     except duckdb.Error:  # the rest of the report stands without these files
         columns, notes = {}, [f"There is no breakdown, because the documents' sums {GONE}"]
-    return Card(_chart(curves), [_chart([curve]) for curve in curves], columns, notes)
+    measured = list(_metric_charts(connection, curves))
+    return Card(_chart(curves), [_chart([curve]) for curve in curves], columns, notes, measured)
+
+
+def _without_copies(curves: list[list[Row]]) -> list[list[Row]]:
+    """A copy of a checkpoint in another folder is no experiment of its own. It joins the curve that has its bytes."""
+    kept: list[list[Row]] = []
+    for rows in sorted(curves, key=len, reverse=True):
+        ids = {row["score_id"] for row in rows}
+        whole = next((other for other in kept if ids <= {row["score_id"] for row in other}), None)
+        if whole is None:
+            kept.append(rows)
+        else:
+            whole += [row | {"experiment": whole[0]["experiment"]} for row in rows]
+    return kept
+
+
+def _metric_charts(connection: Connection, curves: list[Curve]) -> Iterator[Chart]:
+    for values in metrics.series(connection, [row["score_id"] for curve in curves for row in curve.line]):
+        lines = []
+        for curve in curves:
+            points = [row | values[row["score_id"]] for row in curve.line if row["score_id"] in values]
+            lines += [Curve(points, len(points), curve.colour)] if points else []
+        ends = [row["nll_mean"] + side * (row["margin"] or 0) for row in values.values() for side in (-1, 1)]
+        yield Chart(lines, _step_axis(curves), linear(min(ends), max(ends)))
 
 
 def _curve(scores: list[Row]) -> Curve:
     """Of many checkpoints, some at even distances and the best."""
-    rows = sorted(scores, key=lambda row: (row["step"], row["run_at"], row["model"]))
+    distinct = map(with_aliases, grouped(scores, lambda row: (row["score_id"], row["step"])))
+    rows = sorted(distinct, key=lambda row: (row["step"], row["run_at"], row["model"]))
     best = min(range(len(rows)), key=lambda index: rows[index]["nll_mean"])
     even = (round(index * (len(rows) - 1) / (MAX_ROWS - 1)) for index in range(MAX_ROWS))
     return Curve(cut(rows, [best, *even]), len(rows))

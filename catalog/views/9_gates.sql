@@ -40,7 +40,7 @@ WITH outcomes AS (
         FROM internal.entries WHERE kind = 'gate'
     )
 ), judged AS (
-    SELECT DISTINCT ON (key, result_id) * EXCLUDE (entry_id, first_at, experiment, step)
+    SELECT DISTINCT ON (key, result_id) * EXCLUDE (entry_id, first_at, experiment, step), [entry_id] AS entry_ids
     FROM outcomes JOIN internal.of_results USING (entry_id) ORDER BY run_at DESC
 )
 SELECT * EXCLUDE (passed, reason), CASE WHEN NOT passed THEN reason END AS reason,
@@ -48,7 +48,7 @@ SELECT * EXCLUDE (passed, reason), CASE WHEN NOT passed THEN reason END AS reaso
 FROM (
     FROM judged UNION ALL BY NAME
     SELECT key, model, given_model, model_digest, 'scored' AS metric, false AS passed, min(first_seen) AS first_seen,
-        max(run_at) AS run_at
+        max(run_at) AS run_at, list(cause ORDER BY run_at DESC, cause) AS causes, flatten(list(entry_ids)) AS entry_ids
     FROM internal.failure_rows GROUP BY ALL
 ) LEFT JOIN internal.acceptances USING (key);
 

@@ -34,8 +34,8 @@ MAX_NEW = 50
 UNHARMED = "Its record of this run is incomplete, but the results are whole and in the store."
 TABLE_COLUMNS = {
     "score": ("model", "dataset", "protocol", "length", "tokens", "perplexity", "ci_low", "ci_high", "bits_per_byte"),
-    "comparison": ("model", "reference", "dataset", "ratio", "ratio_low", "ratio_high", "kl_mean", "verdict"),
-    "sweep": ("base", "scheme", "recipe", "dataset", "seeds", "size", "kl_mean", "kl_sd", "verdict"),
+    "comparison": ("model", "reference", "dataset", "kl_mean", "ratio", "ratio_low", "ratio_high", "verdict"),
+    "sweep": ("base", "scheme", "recipe", "dataset", "seeds", "size", "kl_mean", "kl_sd", "verdict", "too_few_seeds"),
     "calibration": ("name", "recipe", "tokenizer", "rows", "length", "digest"),
 }
 

@@ -47,8 +47,9 @@ def _run(file: Path, may_wait: bool, given: dict[str, Any]) -> Outcome:
     def pipeline(run: Run) -> Deliver:
         run.project = file.name
         add_paths(run.inputs.paths, project, file)
-        _bring_up_to_date(Scope(run, project, options, may_wait))
-        return partial(_write_report, report_of(project, file))
+        _bring_up_to_date(scope := Scope(run, project, options, may_wait))
+        excluded = {origin for found in scope.models.values() for origin in found.excluded}
+        return partial(_write_report, report_of(project, file), excluded)
 
     return execute("run", pipeline, options, {"project": file}, base=file.parent)
 
@@ -77,8 +78,9 @@ def _bring_up_to_date(scope: Scope) -> None:
         grid.sweep(run)
 
 
-def _write_report(target: Path | None, outcome: Outcome) -> None:
+def _write_report(target: Path | None, excluded: set[str], outcome: Outcome) -> None:
     if target:
         from lossbook.catalog.report.page import write_report
+        from lossbook.catalog.report.selection import Selection
 
-        write_report(outcome.store, target)
+        write_report(outcome.store, target, Selection(run_id=outcome.run_id, excluded=excluded))

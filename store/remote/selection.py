@@ -32,7 +32,7 @@ def with_lineage(
         """Two sources can have a chunk in common, and the other one's text must stay where it is."""
         return all(digest in seen or digest in makers for digest in records[name].taken)
 
-    wanted = {entry["digest"] for reference in references for entry in _named(reference, entries)}
+    wanted = {entry["digest"] for reference in references for entry in named(reference, entries)}
     while wanted:
         seen |= wanted
         mentioned = {digest for one in wanted for entry in about[one] for digest in _mentioned(entry)}
@@ -58,7 +58,7 @@ def _mentioned(entry: Json) -> list[str]:
     return [value for key, value in entry["body"].items() if key.endswith("_digest") and isinstance(value, str)]
 
 
-def _named(reference: str, entries: list[Json]) -> list[Json]:
+def named(reference: str, entries: list[Json]) -> list[Json]:
     """By a name or a pattern of names, by the end of a model's path, or else by the start of an id."""
 
     def has_name(entry: Json) -> bool:

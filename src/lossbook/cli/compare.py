@@ -59,7 +59,7 @@ def show_comparisons(outcome: "Outcome") -> None:
     for index, (heading, group) in enumerate(itertools.groupby(ordered, title)):
         results = list(group)
         print(end="\n" if index else "")
-        columns = ["model", "perplexity", "KL mean", "median", "p90", "p99", "max", "same top", "Δp rms", "engine"]
+        columns = ["model", "KL mean", "median", "p90", "p99", "max", "same top", "Δp rms", "perplexity", "engine"]
         print_table(columns, [_cells(result.row) for result in results], title=heading, right=columns[1:-1])
         print_columns(results[0].row["columns"])
         print()
@@ -71,16 +71,15 @@ def show_comparisons(outcome: "Outcome") -> None:
 def _cells(row: dict[str, Any]) -> list[str]:
     kl = [number(row[f"kl_{name}"], 3) for name in ("mean", "median", "p90", "p99", "max")]
     shares = [percent(row[name]) for name in ("same_top", "delta_p_rms")]
-    return [row["model"], number(row["perplexity"]), *kl, *shares, row["engine"]]
+    return [row["model"], *kl, *shares, number(row["perplexity"]), row["engine"]]
 
 
 def _verdict(row: dict[str, Any]) -> str:
     if row["verdict"] == "identical":
         return f"identical on all {row['tokens']:,} tokens."
-    bounds = "" if row["ratio_low"] is None else f" (95%: {change(row['ratio_low'])} to {change(row['ratio_high'])})"
-    kl = (
-        ""
-        if row["kl_low"] is None
-        else f" KL {number(row['kl_mean'], 3)} (95%: {interval(row['kl_low'], row['kl_high'], 3)})."
-    )
-    return f"{row['verdict']}. Perplexity {change(row['ratio'])}{bounds} over {row['tokens']:,} tokens.{kl}"
+    kl, ratio = number(row["kl_mean"], 3), change(row["ratio"])
+    if row["kl_low"] is not None:
+        kl += f" (95%: {interval(row['kl_low'], row['kl_high'], 3)})"
+    if row["ratio_low"] is not None:
+        ratio += f" (95%: {change(row['ratio_low'])} to {change(row['ratio_high'])})"
+    return f"KL {kl} over {row['tokens']:,} tokens. In perplexity alone, {row['verdict']}: {ratio}."

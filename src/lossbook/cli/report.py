@@ -11,6 +11,10 @@ from lossbook.cli.output import complain
 
 def command(
     out: Annotated[Path, typer.Option("--out", metavar="FILE", help="The .html file to write.")] = Path("report.html"),
+    only: Annotated[
+        list[str] | None,
+        typer.Option("--only", metavar="REF", help="Only the results with this score id, model or name. Repeatable."),
+    ] = None,
     store: StoreFolder = None,
 ) -> None:
     """Write the store's results as one HTML page. It needs no network, and quotes passages of the scored text.
@@ -18,8 +22,10 @@ def command(
     \b
     Example:
       lossbook report --out report.html
+      lossbook report --only 'run/*' --out run.html
     """
     from lossbook.catalog.report.page import write_report
+    from lossbook.catalog.report.selection import Selection
     from lossbook.flows.project.report import check_report_path
     from lossbook.store.exports import check_target
     from lossbook.store.folder import Store
@@ -28,5 +34,5 @@ def command(
     check_target(target, (".html", ".htm"))
     found = Store.find(store)
     check_report_path(found, target)
-    write_report(found, target)
+    write_report(found, target, Selection(only=only or ()))
     complain(f"Wrote {target}.", label=None)

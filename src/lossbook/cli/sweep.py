@@ -79,7 +79,7 @@ def show_sweeps(outcome: "Outcome") -> None:
         compared = (result.row for result in outcome.of_kind("comparison"))
         print_breakdowns([row for row in compared if row["model"] in models and row["dataset"] == rows[0]["dataset"]])
     if any(result.row["rivals"] for result in outcome.of_kind("sweep")):
-        print("\nA verdict is among the recipes of one scheme, and counts the spread over seeds and over text.")
+        print("\nA verdict is of KL, among the recipes of one scheme, and counts the spread over seeds and over text.")
 
 
 def _tables(outcome: "Outcome") -> list[tuple[str, list[dict[str, Any]]]]:
@@ -93,4 +93,5 @@ def _tables(outcome: "Outcome") -> list[tuple[str, list[dict[str, Any]]]]:
 def _cells(row: dict[str, Any]) -> list[str]:
     made = [row["scheme"], row["recipe"], str(row["seeds"]), size(row["size"]), number(row["bits_per_weight"], 3)]
     kl = [number(row["kl_mean"], 3), number(row["kl_sd"], 2), interval(row["kl_low"], row["kl_high"], 3)]
-    return [*made, *kl, number(row["perplexity"]), row["verdict"] if row["rivals"] else "-", row["engine"]]
+    verdict = "too few seeds" if row["too_few_seeds"] else row["verdict"] if row["rivals"] else "-"
+    return [*made, *kl, number(row["perplexity"]), verdict, row["engine"]]

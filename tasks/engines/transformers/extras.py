@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 TOWER = "a vision or audio tower"
-MASKS = "attention masks"  # constants that GPT-2 and its kin saved, and not worth a note
+CONSTANTS = "constants"  # masks and rotary tables that older models saved. They are made anew, so not worth a note.
 PREDICTION = "multi-token prediction layers"
 EXTRAS = {
     TOWER: re.compile(
@@ -19,8 +19,10 @@ EXTRAS = {
     ),
     "a value or reward head": re.compile(r"^(?:v_head|value_head|reward_head|score|classifier)\."),
     PREDICTION: re.compile(r"(?:^|\.)(?:mtp|mtp_layers|mtp_block|nextn|medusa_head)\."),
-    "old rotary buffers": re.compile(r"rotary_emb\.(?:inv_freq|cos_cached|sin_cached)$"),
-    MASKS: re.compile(r"\.(?:attn|attention)\.(?:bias|masked_bias|causal_mask)$|(?:^|\.)position_ids$"),
+    CONSTANTS: re.compile(
+        r"\.(?:attn|attention)\.(?:bias|masked_bias|causal_mask)$|(?:^|\.)position_ids$"
+        r"|rotary_emb\.(?:inv_freq|cos_cached|sin_cached)$"
+    ),
 }
 LAYER = re.compile(r"(?:^|\.)(?:layers|h|blk)\.(\d+)\.")
 
@@ -59,7 +61,7 @@ def extras_notes(names: Iterable[str], config: Mapping[str, Any]) -> list[str]:
     """Sentences that follow the model's name."""
     first: dict[str, str] = {}
     for name in sorted(names):
-        if (kind := extra_kind(name, config)) and kind != MASKS:
+        if (kind := extra_kind(name, config)) and kind != CONSTANTS:
             first.setdefault(kind, name)
     return [f"Scoring text does not use {kind} in its checkpoint ({name})." for kind, name in first.items()]
 

@@ -234,7 +234,6 @@ def test_a_warning_that_names_each_model_counts_as_one_and_a_rare_one_outlives_t
     assert marks == [["m0", "warning 2"], ["m1", "failure 1", "warning 2"], ["m3", "warning 2", "warning 3"]]
     assert re.findall(r'class="remark">.*?<bdi>(.*?)<', page) == [
         *("m1: It is cut short. Its figures here may be from before.", "m0: no BOS.", "rare"),
-        "It is cut short.",  # beside its run
     ]
 
 

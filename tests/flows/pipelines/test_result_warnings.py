@@ -1,5 +1,7 @@
 """What a run says about a result stays with that result."""
 
+import shutil
+
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -22,6 +24,17 @@ def test_a_warning_is_in_its_own_rows_on_a_cached_run_too(project, cli):
     rows = {row["model"]: topics(row["warnings"]) for row in cli.sql("FROM perplexity")}
     assert rows == {"alpha": ["v_head", "were cut"], "beta": ["were cut"]}
     assert not lossbook.evaluate("beta", "story.txt").warnings
+
+
+def test_a_name_that_stands_for_other_weights_on_another_dataset_is_flagged_until_it_is_scored_again(project):
+    lossbook.evaluate("alpha", ["story.txt", "docs.jsonl"])
+    shutil.copyfile("beta/model.safetensors", "alpha/model.safetensors")
+    (warning,) = lossbook.evaluate("alpha", "story.txt").warnings
+    assert "alpha stood for other weights" in warning
+    (row,) = lossbook.sql("SELECT warnings FROM perplexity WHERE dataset = 'docs.jsonl'")
+    assert "other weights since this result, on story.txt" in row["warnings"][0]
+    lossbook.evaluate("alpha", "docs.jsonl")
+    assert lossbook.sql("SELECT warnings FROM perplexity") == [{"warnings": []}] * 2
 
 
 def test_sets_and_token_files_keep_their_warnings_and_a_note_on_the_run_is_none(project, cli):

@@ -83,6 +83,7 @@ def test_a_sweep_ranks_the_recipes_of_each_scheme_and_a_second_run_computes_noth
     rows = sweep("--seeds", 1)["results"]
     assert set(verdicts(rows).values()) == {(1, "no clear difference")} and calls() == 6
     assert "--seeds 3" in rows[0]["warnings"][0] and rows[0]["kl_sd"] is None
+    assert sweep("--seeds", 1, how=cli).out.count("too few seeds") == 2
 
     # The view has one row for each recipe, and a verdict does not outlive the sweep that it was made in.
     sweep()
@@ -98,6 +99,7 @@ def test_a_recipe_that_no_seed_changes_counts_as_one_seed(sweep):
     write_recipe("poor.toml", rows=2, packer="blocks")
     rows = sweep("--seeds", 2)["results"]
     assert [(row["seeds"], row["verdict"]) for row in rows] == [(2, "no clear difference"), (1, "no clear difference")]
+    assert [row["too_few_seeds"] for row in rows] == [True, True]
     assert "only 1 different set" in rows[1]["warnings"][0] and calls() == 3
 
 

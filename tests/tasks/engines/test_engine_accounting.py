@@ -113,7 +113,6 @@ def test_yarns_attn_factor_multiplies_its_attention_scale(tmp_path):
         ("vision_tower.patch.weight", {}, "vision or audio tower"),
         ("mtp.fc.weight", {}, "multi-token prediction"),
         ("model.layers.2.eh_proj.weight", {"num_nextn_predict_layers": 1}, "multi-token prediction"),
-        (LAYER + "self_attn.rotary_emb.inv_freq", {}, "old rotary buffers"),
         (LAYER + "self_attn.q_proj.bias", {}, "all zero"),
         (LAYER + "self_attn.k_scale", {}, "KV cache"),
     ],
@@ -122,6 +121,12 @@ def test_a_harmless_extra_gets_one_note_and_changes_nothing(tmp_path, name, chan
     save(tmp_path, tensors={name: torch.zeros(4)}, **changes)
     (said,) = [*locate(tmp_path).notes, *assert_same(load(tmp_path), build())]
     assert note in said and name in said
+    assert has_plain_key(tmp_path)
+
+
+def test_old_rotary_buffers_change_nothing_and_get_no_note(tmp_path):
+    save(tmp_path, tensors={LAYER + "self_attn.rotary_emb.inv_freq": torch.zeros(4)})
+    assert not [*locate(tmp_path).notes, *assert_same(load(tmp_path), build())]
     assert has_plain_key(tmp_path)
 
 
