@@ -7,7 +7,10 @@ from lossbook.catalog.queries import Connection, select
 from lossbook.catalog.report.labels import Row
 from lossbook.catalog.report.ranking import grouped
 
-ALLOCATIONS = "FROM internal.allocation_rows WHERE is_current ORDER BY model, entry_id, dataset, size_bytes, scheme"
+ALLOCATIONS = """
+    FROM internal.allocation_rows WHERE is_current AND entry_id IN (FROM internal.shown)
+    ORDER BY model, entry_id, dataset, size_bytes, scheme
+"""
 TENSORS = """
     FROM tensor_types WHERE model_digest = ? AND (predicted_kl IS NOT NULL OR type <> 'F32') ORDER BY tensor
 """
