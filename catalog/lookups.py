@@ -157,9 +157,9 @@ def failed_gates(store: Store, *, catch_up: bool = False) -> list[dict[str, Any]
 def gates_of(store: Store, score_ids: list[str]) -> list[dict[str, Any]]:
     """Those of these scores, and of the models that have none. Failures come first, and of those the newest."""
     query = """
-        SELECT model, dataset, reference, metric, by_value, value, side, bound, status, reason FROM gates
+        SELECT status, model, metric, value, side, bound, by_value, dataset, reference, reason FROM gates
         WHERE score_id IS NULL OR list_contains(?, score_id)
-        ORDER BY status <> 'failed', status = 'passed', first_seen DESC, model, dataset, metric
+        ORDER BY status <> 'failed', status = 'passed', first_seen DESC, model, dataset, metric, by_value NULLS FIRST
     """
     with connect(store, catch_up=False) as connection:
         return select(connection, query, [score_ids])

@@ -27,7 +27,7 @@ def test_a_warning_is_in_its_own_rows_on_a_cached_run_too(project, cli):
 
 
 def test_a_name_that_stands_for_other_weights_on_another_dataset_is_flagged_until_it_is_scored_again(project):
-    lossbook.evaluate("alpha", ["story.txt", "docs.jsonl"])
+    lossbook.evaluate("alpha", "docs.jsonl")
     shutil.copyfile("beta/model.safetensors", "alpha/model.safetensors")
     (warning,) = lossbook.evaluate("alpha", "story.txt").warnings
     assert "alpha stood for other weights" in warning
