@@ -11,6 +11,7 @@ from lossbook.flows.options.declare import listed
 from lossbook.flows.options.groups import Spec
 from lossbook.flows.options.quantizers import SCHEME, QuantizeOptions
 from lossbook.flows.pipelines.quantize import quantize_pipeline
+from lossbook.store.errors import InputError
 from lossbook.tasks.sources.paths import absolute
 
 
@@ -68,6 +69,8 @@ def quantize(
     A list of schemes gives a list of models. In place of a scheme, `size` and `holdout` choose each tensor's type.
     """
     outcome = outcome_of(quantize_pipeline, base, tool, scheme, out, calibration, name, tags, **options)
+    if len(outcome.delivered) < len(listed(scheme)):
+        raise InputError("Two of the schemes gave the very same bytes. Check that the tool uses its scheme.")
     results = {result.entry.digest: result for result in outcome.of_kind("registration")}
     models = [
         typed(

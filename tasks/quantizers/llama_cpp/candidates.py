@@ -19,8 +19,8 @@ from lossbook.tasks.quantizers.tool import Tool
 
 Floats = NDArray[np.float32]
 WIDE = ("Q8_0", "F16")
-OF_256 = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "Q2_K", "IQ3_XXS", "IQ3_S", "Q3_K", "IQ4_XS")
-OF_256 += ("Q4_K", "Q5_K", "Q6_K", *WIDE)
+I_QUANTS = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_XS")
+OF_256 = (*I_QUANTS, "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", *WIDE)
 OF_32 = ("IQ4_NL", "Q4_0", "Q4_1", "Q5_0", "Q5_1", *WIDE)  # for rows that do not fill blocks of 256
 # The least that llama-quantize takes for a model.
 SETTINGS = {"block_count": 1, "context_length": 32, "embedding_length": 32, "attention.head_count": 1}
@@ -30,7 +30,7 @@ def values_of(tensor: gguf.ReaderTensor, rows: Any = slice(None), columns: Any =
     """Of a tensor that is not quantized. The rows of all experts count as one list."""
     is_bfloat16 = tensor.tensor_type == gguf.GGMLQuantizationType.BF16
     data = tensor.data.view(np.uint16) if is_bfloat16 else tensor.data
-    chosen = data.reshape(-1, data.shape[-1])[rows][:, columns]
+    chosen: NDArray[Any] = data.reshape(-1, data.shape[-1])[rows][:, columns]
     return (chosen.astype(np.uint32) << 16).view(np.float32) if is_bfloat16 else chosen.astype(np.float32)
 
 

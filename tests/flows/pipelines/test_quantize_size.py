@@ -17,6 +17,8 @@ import lossbook
 from lossbook.flows.pipelines import size_search
 from lossbook.store.folder import Store
 from lossbook.store.records import all_records
+from lossbook.tasks.engines.transformers import weight_rows
+from lossbook.tasks.quantizers.llama_cpp import candidates
 from lossbook.tasks.quantizers.llama_cpp.header import relabel
 
 import tiny
@@ -138,6 +140,22 @@ def test_a_choice_that_loses_on_held_out_text_is_not_handed_over(sized, monkeypa
     (row,) = sized("Q4_K_M")["results"]
     assert "clearly worse than Q4_K_M on held.txt, so the stock mix Q4_K_M" in row["allocation"][0]["reason"]
     assert row["tags"]["scheme"] == "Q4_K_M" and "Q2_K" not in types("q.gguf").values()
+
+
+def test_a_tensor_that_matches_no_weight_keeps_its_stock_type_and_is_named(sized, cli, monkeypatch):
+    monkeypatch.setattr(candidates, "OF_256", ("Q4_K", "Q5_K", "Q6_K"))
+    find_rows = weight_rows.find_rows
+    monkeypatch.setattr(
+        weight_rows,
+        "find_rows",
+        lambda model, wanted: find_rows(model, {k: wanted[k] for k in wanted if "_v" not in k}),
+    )
+    sized("Q4_K_M", "--dtype", "bfloat16", "--limit", 4)  # in another dtype, so that it is measured again
+    mixes = "allocations a JOIN models USING (model_digest) JOIN tensor_types USING (model_digest)"
+    found = cli.sql(f"FROM {mixes} WHERE a.model = 'q.gguf' AND tensor = 'blk.0.attn_v.weight'")
+    rows = {row["scheme"]: row for row in found}
+    assert rows["chosen"]["type"] == rows["Q4_K_M"]["type"] and rows["chosen"]["predicted_kl"] is None
+    assert "keep the types of Q4_K_M" in rows["chosen"]["warnings"][0] and "attn_v" in rows["chosen"]["warnings"][0]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
-"""The parts of `quantize --size` that need no llama.cpp: the solver, the rows, the prediction and the paired test."""
+"""The parts of `quantize --size` by themselves: the solver, the rows and their errors, the prediction, the test."""
 
 import itertools
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -9,10 +10,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from lossbook.tasks.engines.transformers.sensitivity import draw, predicted_kl
 from lossbook.tasks.engines.transformers.weight_rows import FileTensor, find_rows
+from lossbook.tasks.models.placement import ToolRun
 from lossbook.tasks.quantizers.knapsack import solve
+from lossbook.tasks.quantizers.llama_cpp import candidates
+from lossbook.tasks.quantizers.llama_cpp import programs as llama
 from lossbook.tasks.scoring.paired_kl import paired_kl
 
-from gguf_models import tensors_of
+import tiny
+from gguf_models import tensors_of, write_gguf
 
 SHAPE = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "head_dim": 8}
 SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
@@ -84,6 +89,31 @@ def test_the_prediction_is_the_kl_that_a_small_error_causes(kind, settings):
             weight[places] -= error
             measured = (before.exp() * (before - after)).sum(-1).mean().item()
             assert predicted[name]["noisy"] == pytest.approx(measured, rel=0.3), name
+
+
+def test_the_errors_of_drawn_rows_are_those_of_the_whole_file_for_experts_too(tmp_path, programs, monkeypatch):
+    monkeypatch.setattr(candidates, "OF_256", ("Q3_K",))
+    shape = SHAPE | {"vocab_size": 320, "hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
+    model = model_of("mixtral", **shape, num_local_experts=4, num_experts_per_tok=1)
+    base = write_gguf(tmp_path / "base.gguf", model, tokenizer=tiny.make_tokenizer())
+    tool, how = llama.find_tool(programs, tmp_path), ToolRun(threads=1)
+    matrix = llama.measure(tool, base, tiny.prose(50).encode(), (2, 32), False, tmp_path, how)
+    matrix = matrix.rename(tmp_path / "measured.gguf")
+    whole, _ = llama.quantize(tool, [base], "Q8_0", matrix, ((".", "Q3_K"),), {}, tmp_path, how)
+    tensors, made = ({one.name: one for one in gguf.GGUFReader(path).tensors} for path in (base, whole))
+
+    rows = {
+        "token_embd.weight": [3, 300],
+        "blk.0.attn_q.weight": [0, 200],
+        "blk.0.ffn_up_exps.weight": [5, 6, 600, 1000],
+    }
+    (work := tmp_path / "work").mkdir()
+    errors = candidates.row_errors(
+        tool, tensors, {name: np.array(one) for name, one in rows.items()}, matrix, work, how
+    )
+    for name, chosen in rows.items():
+        real = gguf.dequantize(made[name].data, made[name].tensor_type) - tensors[name].data
+        assert np.array_equal(errors[name]["Q3_K"], real.reshape(-1, 256)[chosen]), name
 
 
 def test_the_paired_interval_is_students():
