@@ -10,7 +10,7 @@ SELECT body ->> 'key' AS key, body ->> 'reason' AS reason FROM internal.entries 
 
 -- A failure stands until a later run scores that name, that place or those bytes, or fails on other bytes under the name.
 -- Where there were no bytes, as after a quantizer's failure, registering some is enough. One that a project's run found
--- also ends, unless it was accepted, once a run with a result in common passes: the project no longer asks for it.
+-- also ends, unless it was accepted, once a later one passes with all the same scores: it is no longer asked for.
 CREATE VIEW internal.failure_rows AS
 WITH failed AS (
     SELECT body ->> 'model' AS model, nullif(digest, '') AS model_digest, body ->> 'cause' AS cause,
@@ -31,13 +31,16 @@ WITH failed AS (
             'name ' || model, 'bytes ' || model_digest, 'place ' || origin, if(model_digest IS NULL, 'made ' || model, NULL)
         ]) AS subject FROM failed
     ) JOIN (SELECT subject, max(run_at) AS until FROM successes GROUP BY ALL) USING (subject) WHERE until > last
+), scored_then AS (
+    SELECT run_id, finished_at, entry_id, count(*) OVER (PARTITION BY run_id) AS scores
+    FROM internal.runs r JOIN internal.lists USING (list_id)
+    WHERE command = 'run' AND run_id IN (SELECT run_id FROM failed)
+        AND entry_id IN (SELECT entry_id FROM internal.entries WHERE kind = 'score')
 ), passes AS (
-    SELECT entry_id, max(finished_at) AS until
-    FROM (SELECT list_id, max(finished_at) AS finished_at FROM internal.runs WHERE command = 'run' AND status = 'done' GROUP BY ALL)
-    JOIN internal.lists USING (list_id) JOIN internal.entries USING (entry_id) WHERE kind IN ('score', 'calibration') GROUP BY ALL
+    SELECT list_id, max(finished_at) AS until FROM internal.runs WHERE command = 'run' AND status = 'done' GROUP BY ALL
 ), outgrown AS (
-    SELECT run_id FROM internal.runs JOIN internal.lists USING (list_id) JOIN passes USING (entry_id)
-    WHERE command = 'run' AND until > finished_at AND run_id IN (SELECT run_id FROM failed)
+    SELECT run_id FROM scored_then JOIN internal.lists USING (entry_id) JOIN passes USING (list_id)
+    WHERE until > finished_at GROUP BY run_id, list_id, scores HAVING count(*) = scores
 ), latest AS (
     FROM failed QUALIFY last = max(last) OVER (PARTITION BY model)
         OR model_digest = first(model_digest) OVER (PARTITION BY model ORDER BY last DESC)
