@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -53,7 +54,8 @@ def check_syntax(name: str, expression: str) -> None:
 
 
 def uses_kl(expression: str) -> bool:
-    return any(mentions(expression, name) for name in KL_COLUMNS)
+    without_strings = re.sub(r"'[^']*'", "''", expression)
+    return any(mentions(without_strings, name) for name in KL_COLUMNS)
 
 
 def check_columns(expression: str, documents: Path | None, *, has_kl: bool, is_csv: bool) -> None:

@@ -30,6 +30,7 @@ class Outcome:
     plan: list[PlannedJob] | None = None  # of a dry run
     notes: list[str] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)  # new ones first; any fails the flow
+    accepted: list[LossbookError] = field(default_factory=list)  # why some models have no result
     is_gated: bool = False  # whether it held some result to a limit
     delivered: Any = None  # what the pipeline made of the published results
 
@@ -70,6 +71,6 @@ class Outcome:
         """For Python callers, who get notes through the log and failures as exceptions."""
         for note in self.notes:
             log.warning(visible(note))
-        if self.failures:
-            raise self.failures[0]
+        if failures := [*self.failures, *self.accepted]:  # the caller expects a result for each model
+            raise failures[0]
         return self

@@ -124,8 +124,8 @@ def project_flow(path: str = FILE_NAME, options: Given = None) -> dict[str, Any]
     """Bring all that a project file asks for up to date."""
     scheduled = is_scheduled(file := project_path(path))
     try:
-        with turn(file, (options or {}).get("store")):
-            return _run(partial(run_project, path, may_wait=scheduled, **options or {}))
+        lock = turn(file, (options or {}).get("store"))
+        return _run(partial(run_project, path, may_wait=scheduled, lock=lock, **options or {}))
     except LossbookError as error:
         if not scheduled:
             raise

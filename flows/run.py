@@ -54,6 +54,7 @@ class Done:
     gates: dict[str, Entry] = field(default_factory=dict)  # by slot, since several jobs may judge one result
     breakdowns: dict[str, str] = field(default_factory=dict)  # by a result's slot: the column to give it by
     problems: dict[str, Problem] = field(default_factory=dict)  # by their words, so one cause is told once
+    accepted: list[LossbookError] = field(default_factory=list)  # why some models have no result; they fail no run
     is_stale: bool = False  # a step that was made again gave other weights, so the pipeline must start over
 
 
@@ -195,10 +196,11 @@ class Run:
             self.pins.enter_context(self.cache.store.pinning())
         self._has_begun = self._is_open = True
 
-    def job(self, label: str, work: Callable[[], T]) -> T | None:
+    def job(self, label: str, work: Callable[[], T], *, is_needed: bool = False) -> T | None:
         """Do one thing that the run was asked for, such as one model's score. If it fails, the pipeline goes on.
 
         None if it failed, or is due in a dry run. If an object turns out to be gone, `work` starts again.
+        If it `is_needed`, for a file or for other jobs, it fails the run even on a model whose failure was accepted.
         """
         self.begin()
         if self._is_disk_full:
@@ -223,7 +225,7 @@ class Run:
         except Exception as error:
             job.has_failed, self._is_disk_full = True, is_full_disk(error)
             blamed = next(reversed(self.unusable.entries[named:]), None)
-            self.fail(error, label, blamed, job.digests.get("model_digest"))
+            self.fail(error, label, None if is_needed else blamed, job.digests.get("model_digest"))
         return None
 
     def side_job(self, label: str, work: Callable[[], T]) -> tuple[T | None, bool]:
@@ -262,12 +264,14 @@ class Run:
         """`blamed` names the model at fault. If that was accepted, it spares no other `subject` its limits."""
         failure = explained(error, self.cache.store, label)
         # What is not the input's fault may be worded differently each time.
-        problem = Problem(key=digest_of(str(failure) if isinstance(failure, InputError) else label), text=str(failure))
+        cause = str(failure) if isinstance(failure, InputError) else label or str(failure).partition("\n")[0]
+        problem = Problem(keys=(digest_of(cause),), text=str(failure))
         if blamed and (digest := blamed.digest or blamed.body.get("files")):
             name, key = blamed.body["model"], unusable_key(digest)
             if not (reason := self.verdicts.reason(key)):
-                problem = replace(problem, key=key, model=to_accept(name, digest))
+                problem = replace(problem, keys=(key,), model=to_accept(name, digest))
             elif subject in (None, digest):
+                self.done.accepted.append(failure)
                 return self.note(f"{name} cannot be scored, and that was accepted: {reason}")
         self.done.problems.setdefault(problem.text, replace(problem, error=failure))
         return None

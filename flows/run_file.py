@@ -89,6 +89,7 @@ class RunWriter:
             records={record.id: record for record in run.records.values()},
             notes=once_for_each_scheme(dict.fromkeys([*self._notes(), *warnings]), results),
             problems=problems,
+            accepted=run.done.accepted,
             is_gated=bool(run.done.gates),
         )
         try:

@@ -19,7 +19,7 @@ from lossbook.store.folder import Store
 class Problem:
     """An error, or a limit that was exceeded."""
 
-    key: str
+    keys: tuple[str, ...]  # of the failures that it tells of
     text: str
     error: LossbookError | None = None
     slot: str | None = None  # of the result that is beyond a limit
@@ -52,7 +52,10 @@ class Verdicts:
         return self._reasons.get(key)
 
     def is_new(self, problem: Problem) -> bool:
-        return problem.key not in self._failed if problem.model else problem.text not in self._errors
+        return not all(map(self.is_known, problem.keys)) if problem.model else problem.text not in self._errors
+
+    def is_known(self, key: str) -> bool:
+        return key in self._failed
 
     @property
     def has_unusable(self) -> bool:

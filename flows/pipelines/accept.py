@@ -29,6 +29,7 @@ def accept_pipeline(run: Run, options: RegisterOptions, model: Spec, reason: str
         raise InputError(f"{name} has no {what}. {LISTING}")
     if not (rows := [row for row in rows if row["key"]]):
         raise InputError(f"{name} has no files, so there are no weights to accept. Mend it, or leave it out.")
+    rows = [row for row in rows if row["status"] == "failed"] or rows  # earlier ones keep their reasons
     entries = [
         Entry(
             kind="acceptance",
@@ -51,7 +52,13 @@ def _failures_of(inputs: Inputs, name: str) -> list[dict[str, Any]]:
         with contextlib.suppress(LossbookError):
             digests.add(inputs.model(path).digest)
         if digests or keys:  # else a project's key happens to be the name of some other folder
-            return [row for row in rows if row["key"] in keys or row["model_digest"] in digests]
+            here = [row for row in rows if row["key"] in keys or row["model_digest"] in digests]
+            if here and (others := [row for row in named if row not in here and _weights(row)]):
+                raise InputError(
+                    f"{name} is a path, and the name of other weights. For those at the path, give "
+                    f"{_weights(here[0])[:12]}; for the others, {_weights(others[0])[:12]}."
+                )
+            return here
     if not named and len(name) >= MIN_PREFIX:
         named = [row for row in rows if _weights(row).startswith(name.lower())]
         if len(set(map(_weights, named))) > 1:

@@ -62,6 +62,8 @@ class ScoreFile:
         if self._target and not outcome.failures:
             from lossbook.tasks.scoring.score_files import write_scores
 
+            if outcome.accepted:
+                raise InputError(f"{self._target.name} would lack a model. Leave that out. {outcome.accepted[0]}")
             scores = [(result.row, outcome.record(result)) for result in outcome.of_kind("score")]
             if self._sums_only:  # a score that was cached may have its tokens too
                 scores = [(row, replace(record, pieces=[])) for row, record in scores]

@@ -46,7 +46,7 @@ def filter_pipeline(
     check_rule(options, has_reference=reference is not None)
     models = [run.inputs.model(one) for one in (model, reference) if one is not None]
     filtering = Filtering.of(run.inputs, models, run.inputs.source(data), out, options)
-    run.job(filtering.label, partial(filtering.report, run))
+    run.job(filtering.label, partial(filtering.report, run), is_needed=True)
 
 
 def selections_of(outcome: Outcome) -> list[dict[str, Any]]:

@@ -43,6 +43,8 @@ def check_limits(options: Mapping[str, Any]) -> None:
             raise InputError(f"--max-{name} is {value}, which no model could meet. {remedy}")
     metrics = options.get("metrics") or {}
     for name, expression in metrics.items():
+        if name in ("increase", "scored"):
+            raise InputError(f"In the view `gates`, {name} is one of lossbook's own limits. Call the metric otherwise.")
         if not re.fullmatch(r"\w[\w.-]*", name):
             raise InputError(f"A metric cannot be called {name!r}. Use letters, digits and underscores.")
         check_syntax(name, expression)
@@ -87,11 +89,15 @@ def judge(
         against = reference if expression or outcome["metric"] != "perplexity" else None
         key = digest_of([result.body["model_digest"], result.body["setting"], against, limit, expression])[:20]
         outcomes.append(outcome | {"key": key})
-    # A limit that a project no longer has leaves the view.
-    if outcomes or (run.project and slot in run.verdicts.gated):
-        earlier = run.done.gates[slot].body["limits"] if slot in run.done.gates else []
-        limits = list({one["key"]: one for one in (*earlier, *outcomes)}.values())
-        run.done.gates[slot] = Entry(kind="gate", slot=slot, digest=result.digest, body=body | {"limits": limits})
+    # A project's limits replace all that it had. A command's replace only those on the same figure.
+    by_slot: dict[str, list[Json]] = {slot: []} if run.project and (outcomes or slot in run.verdicts.gated) else {}
+    for one in outcomes:
+        own = slot if run.project else digest_of([slot, one["metric"], one["side"], one["by_column"]])
+        by_slot.setdefault(own, []).append(one)
+    for own, found in by_slot.items():
+        earlier = run.done.gates[own].body["limits"] if own in run.done.gates else []
+        limits = list({one["key"]: one for one in (*earlier, *found)}.values())
+        run.done.gates[own] = Entry(kind="gate", slot=own, digest=result.digest, body=body | {"limits": limits})
     _tell(run, result, [one for one in outcomes if not one["passed"]])
 
 
@@ -168,10 +174,12 @@ def _tell(run: Run, result: Entry, failed: list[Json]) -> None:
             run.note(f"{body['model']} is beyond a limit, and that was accepted: {reason}")
         else:
             unsettled.append(outcome)
-    told = [(one["key"], described(body | one)) for one in unsettled[:MAX_TOLD]]
+    unsettled.sort(key=lambda one: run.verdicts.is_known(one["key"]))
+    told: list[tuple[list[Json], str]] = [([one], described(body | one)) for one in unsettled[:MAX_TOLD]]
     if rest := unsettled[MAX_TOLD:]:
         more = counted(len(rest), "more {limit is|limits are} not met")
-        told.append((rest[0]["key"], f"{body['model']} on {body['dataset']}: {more}. The view `gates` has them."))
-    for key, text in told:
-        problem = Problem(key=key, text=text, slot=result.slot, model=to_accept(body["model"], body["model_digest"]))
+        told.append((rest, f"{body['model']} on {body['dataset']}: {more}. The view `gates` has them."))
+    for outcomes, text in told:
+        keys, model = tuple(one["key"] for one in outcomes), to_accept(body["model"], body["model_digest"])
+        problem = Problem(keys=keys, text=text, slot=result.slot, model=model)
         run.done.problems.setdefault(f"{result.slot} {text}", problem)

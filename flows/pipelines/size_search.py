@@ -112,7 +112,7 @@ class SizeSearch:
             nonlocal has_failed
             if has_failed:
                 return None
-            result, has_failed = run.job(label, work), run.last_job_failed
+            result, has_failed = run.job(label, work, is_needed=True), run.last_job_failed
             self._labels.append(label)
             return result
 

@@ -82,7 +82,7 @@ class Grid:
     def sweep(self, run: Run) -> None:
         baselines = []
         for baseline in self.baselines:
-            run.job(baseline.reference.label, partial(baseline.prepare, run))
+            run.job(baseline.reference.label, partial(baseline.prepare, run), is_needed=True)
             baselines += [] if run.last_job_failed else [baseline]
         for quantization in self.quantizations if baselines else ():
             Scheme(run, quantization, self.recipes, baselines, self.options).sweep()

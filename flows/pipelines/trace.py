@@ -56,7 +56,7 @@ def trace_pipeline(
         slot = digest_of(["trace", record.key])
         run.add(Entry(kind="trace", slot=slot, digest=record.output.digest, record_id=record.id, body=body))
 
-    run.job(f"{source.name}, index {index}", work)
+    run.job(f"{source.name}, index {index}", work, is_needed=True)
     return _positions
 
 

@@ -31,7 +31,7 @@ PATIENCE_SECONDS = 8  # for all the URLs together
 MAX_LISTED = 10  # problems in a message
 MAX_CHARACTERS = 400  # of one
 MAX_UNSENT = 5  # messages that wait for a service to come back
-KILLED = Problem(key="killed", text="A run ended without a word, as after a kill, a lack of memory or a power cut.")
+KILLED = Problem(keys=("killed",), text="A run ended without a word, as after a kill, a lack of memory or a power cut.")
 ALL_WELL = "All is well again: the last run had no failure that has not been accepted."
 # What chat services make a mention, a tag or a link of. A space of no width after it leaves plain text.
 MARKUP = re.compile(r"([@<\]])")
@@ -53,7 +53,7 @@ def chosen_urls(given: Sequence[str]) -> list[str]:
 
 class Alerts:
     def __init__(self, project: Path, urls: Sequence[str], store: "str | os.PathLike[str] | None") -> None:
-        self._project, self._urls = project, urls
+        self._project, self._urls, self._patience = project, urls, float(PATIENCE_SECONDS)
         self._folder = user_folder() / "alerts" / digest_of(os.fsencode(project).hex())[:16]
         is_usual = not store or Path(store).resolve() == project.parent.resolve() / DEFAULT_NAME
         self._store_flag = [] if is_usual else ["--store", str(Path(store or "").absolute())]  # for `lossbook accept`
@@ -61,23 +61,24 @@ class Alerts:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """A run holds a mark, which only a kill leaves behind. The next run tells of that first."""
-        if not self._urls:
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):  # `tell` says so
+                if self._urls:
+                    self._leave_mark(stack)
             yield
-            return
+
+    def _leave_mark(self, stack: contextlib.ExitStack) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         mark = self._folder / f"running-{secrets.token_hex(8)}"
         with self._alone():
             left = [path for path in self._folder.glob("running-*") if not is_held(path)]
-            held = hold(mark)
-        with held or contextlib.nullcontext():
-            try:
-                if left:
-                    self.tell([KILLED], is_whole=False)
-                for path in left:
-                    path.unlink(missing_ok=True)
-                yield
-            finally:
-                mark.unlink()
+            stack.enter_context(hold(mark) or contextlib.nullcontext())
+            stack.callback(mark.unlink, missing_ok=True)
+        if left:
+            self._patience /= 2  # this run may send twice
+            self.tell([KILLED], is_whole=False)
+        for path in left:
+            path.unlink(missing_ok=True)
 
     def tell(self, problems: Sequence[Problem], *, is_whole: bool) -> list[str]:
         """Unless `is_whole`, the run did not get far enough to see what else is wrong. Return notes for the user."""
@@ -105,8 +106,8 @@ class Alerts:
             before = json.loads(self._file(url).read_bytes())
         except (FileNotFoundError, ValueError):
             before = {"told": [], "unsent": []}
-        told, keys = set(before["told"]), {problem.key for problem in problems}
-        new = [problem for problem in problems if problem.key not in told]
+        told, keys = set(before["told"]), {key for problem in problems for key in problem.keys}
+        new = [problem for problem in problems if not told.issuperset(problem.keys)]
         messages = [self._message(new, len(problems) - len(new))] if new else [ALL_WELL] if told and not keys else []
         state = {"told": sorted(keys if is_whole else keys | told), "unsent": [*before["unsent"], *messages]}
         state["unsent"] = state["unsent"][-MAX_UNSENT:]
@@ -137,7 +138,7 @@ class Alerts:
                     sent.append(url)
 
         threads = [threading.Thread(target=send, args=(url,), name="lossbook-alert", daemon=True) for url in bodies]
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + self._patience
         for thread in threads:
             thread.start()
         for thread in threads:

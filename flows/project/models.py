@@ -4,6 +4,7 @@ import contextlib
 import glob
 import math
 import time
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -35,15 +36,19 @@ class Found:
 
 
 def find_models(inputs: Inputs, key: str, table: Model, *, needs_tokenizer: bool, may_wait: bool) -> Found:
-    spec, found, specs = table.path, Found(), [table.path]
+    spec, found = table.path, Found()
+    specs: dict[str, str | None] = {spec: None}  # each with its training run, if `latest` goes by that
     if is_glob := not inputs.path(spec).exists() and any(character in spec for character in "*?["):
         unwanted = {path for pattern in table.exclude for path in (inputs.path(pattern), *_matches(inputs, pattern))}
         found.excluded.extend(map(inputs.origin_of, unwanted))
         paths = [path for path in _matches(inputs, spec) if path not in unwanted]
-        specs = list(map(str, _latest(inputs, paths, table.latest) if table.latest else paths))
+        specs = _newest_first(inputs, paths) if table.latest else dict.fromkeys(map(str, paths))
     elif table.latest or table.exclude:
         raise InputError(f"models.{key}: latest and exclude are for a glob, and {spec} is one model. Drop them.")
-    for one in specs:
+    taken = Counter[str | None]()
+    for one, training in specs.items():
+        if taken[training] == table.latest:
+            continue
         path = inputs.path(one)
         name = inputs.name_of(path) if is_glob else key
         model: ModelFiles | LossbookError
@@ -55,10 +60,14 @@ def find_models(inputs: Inputs, key: str, table: Model, *, needs_tokenizer: bool
         if may_wait and unfinished and _is_fresh(path):
             found.waiting.append(name)
             inputs.notes.append(f"{inputs.name_of(path)} is still being written, and waits for the next run.")
-        elif isinstance(model, ModelFiles):
+            continue
+        taken[training] += 1
+        if isinstance(model, ModelFiles):
             found.ready.append(model if is_glob else replace(model, name=key))
         else:
             found.failed[name, inputs.origin_of(path)] = model
+    if table.latest:
+        found.ready.reverse()
     return found
 
 
@@ -69,18 +78,19 @@ def _matches(inputs: Inputs, spec: str) -> list[Path]:
     return sorted(path for path in matches if path.is_dir() or path.suffix.lower() == ".gguf" or not path.exists())
 
 
-def _latest(inputs: Inputs, paths: list[Path], count: int) -> list[Path]:
-    """By step. Those without one, such as `final`, come after the others, by when they were written."""
-
-    def order(path: Path) -> tuple[float, float]:
+def _newest_first(inputs: Inputs, paths: list[Path]) -> dict[str, str | None]:
+    """Each with the folder of its training run. One without a step, such as `final`, is newer than those with one."""
+    steps: dict[Path, int] = {}
+    for path in paths:
         training = Training()
         with contextlib.suppress(LossbookError), open_place(str(path), inputs.base) as place:
             training = training_of(place)
         known = {"step": training.step} if training.step is not None else {}
-        step = checkpoint_of(path.name, str(path), known).step
-        return math.inf if step is None else step, path.lstat().st_mtime
-
-    return sorted(sorted(paths, key=order)[-count:])
+        if (step := checkpoint_of(path.name, str(path), known).step) is not None:
+            steps[path] = step
+    runs = {path.parent for path in steps}
+    newest = sorted(paths, key=lambda path: (steps.get(path, math.inf), path.lstat().st_mtime), reverse=True)
+    return {str(path): str(path.parent) if path.parent in runs else None for path in newest}
 
 
 def _is_fresh(path: Path) -> bool:

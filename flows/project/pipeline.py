@@ -1,5 +1,6 @@
 """`run`: all that a project file asks for, through the same pipelines as the commands."""
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,19 +26,23 @@ from lossbook.store.keys import digest_of
 
 
 @restore_globals()
-def run_project(path: Spec = FILE_NAME, *, may_wait: bool = False, **given: Any) -> Outcome:
+def run_project(
+    path: Spec = FILE_NAME, *, may_wait: bool = False, lock: AbstractContextManager[None] | None = None, **given: Any
+) -> Outcome:
     """With `may_wait`, there will be another run, and a model that is not there yet is left to it."""
     file, urls = project_path(path), chosen_urls(listed(given.pop("notify", None)))
     alerts = Alerts(file, [] if given.get("dry_run") else urls, given.get("store"))
     with alerts.running():
         try:
-            outcome = _run(file, may_wait, given)
+            with lock or nullcontext():
+                outcome = _run(file, may_wait, given)
         except Exception as error:
             text = f"The run could not go on. {error if isinstance(error, LossbookError) else redacted(repr(error))}"
-            for note in alerts.tell([Problem(key=digest_of(text), text=text)], is_whole=False):
+            for note in alerts.tell([Problem(keys=(digest_of(text),), text=text)], is_whole=False):
                 log.warning(note)
             raise
-        outcome.notes.extend(alerts.tell(outcome.problems, is_whole=True))
+        is_whole = all(problem.model for problem in outcome.problems)  # else some limit may not have been judged
+        outcome.notes.extend(alerts.tell(outcome.problems, is_whole=is_whole))
     return outcome
 
 
@@ -73,7 +78,7 @@ def _bring_up_to_date(scope: Scope) -> None:
         quantization.start(run)
     score_models(scope)
     for filtering in filters:
-        run.job(filtering.label, partial(filtering.report, run))
+        run.job(filtering.label, partial(filtering.report, run), is_needed=True)
     for grid in grids:
         grid.sweep(run)
 

@@ -56,7 +56,9 @@ def _baseline(scope: Scope, asked: tuple[Any, str]) -> tuple[Any, Baseline] | No
         raise InputError(
             f"models.{table.reference} matches {len(references)} models, and a reference is one. Narrow it."
         )
-    if not references:  # it has failed or waits, and has said so
+    for failure in scope.models[table.reference].failed.values():  # to accept that spares no other model its limits
+        raise failure
+    if not references:  # it waits, and has said so
         return None
     reference = as_reference(references[0], scope.eval_data(table, references[0], data), _options(scope, table))
     return table, Baseline(reference, _options(scope, table))

@@ -182,6 +182,8 @@ class Fingerprint:
         for is_global, names in reads_of(code):
             if is_global and names[0] in DYNAMIC and names[0] not in scope:
                 self._refuse(f"function {function.__name__}", f"calls {names[0]}()")
+            if names[1:2] == ("modules",) and scope.get(names[0]) is sys:
+                self._refuse(f"function {function.__name__}", "reads sys.modules")
             self._add_read("global" if is_global else "variable", scope if is_global else closure, names)
         for name, wanted in imports_of(code):
             self._add_import(name, wanted, scope.get("__package__"))

@@ -83,7 +83,7 @@ def test_a_project_defines_metrics_once_and_they_outlive_the_per_token_values(pr
         """
         datasets.docs = "docs.jsonl"
         models = { a = "alpha", b = "beta" }
-        metrics = { rare_token = "token_id > 100", agree = "same_top" }
+        metrics = { rare_token = "token_id > 100 OR token LIKE 'kl%'", agree = "same_top" }
         evaluations = [{ data = "docs", models = "a", protocol = "documents", min = { rare_token = 0.0 } }]
         comparisons = [{ reference = "a", data = "docs", metrics = "agree", max = { agree = 1 } }]
         """

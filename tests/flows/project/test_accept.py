@@ -7,6 +7,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import lossbook
+from lossbook.flows.project.pipeline import run_project
 
 import tiny
 
@@ -146,3 +147,60 @@ def test_a_glob_takes_the_latest_by_step_without_those_excluded(project, cli):
     assert pairs == [("run/checkpoint-20", "run/checkpoint-9"), ("run/checkpoint-100", "run/checkpoint-20")]
     write("", ", latest = 0")
     assert "models.all.latest" in cli.refuses("run")
+
+
+def test_accepting_a_projects_unreadable_reference_spares_no_other_model_its_limit(project, cli):
+    (file := Path("alpha/model.safetensors")).write_bytes(file.read_bytes()[:5000])
+    Path("lossbook.toml").write_text(
+        'datasets.s = "story.txt"\nmodels = { base = "alpha", new = "beta" }\n'
+        'comparisons = [{ reference = "base", data = "s", max_kl = 0.0 }]'
+    )
+    cli("run", status=1)
+    cli("accept", "base", "--reason", "broken")
+    cli("run", status=1)
+
+
+def test_what_needs_the_scores_of_an_accepted_model_still_fails(project, cli):
+    spoil("alpha")
+    cli.refuses("eval", "alpha", "--data", "story.txt")
+    cli("accept", "alpha", "--reason", "broken")
+    with pytest.raises(lossbook.InputError, match="alpha"):
+        lossbook.evaluate(["alpha", "beta"], "story.txt")
+    assert "would lack a model" in cli.refuses("eval", "alpha", "--data", "story.txt", "--out", "scores.parquet")
+    cli.refuses("filter", "alpha", "--data", "docs.jsonl", "--keep", 50, "--out", "kept.jsonl")
+    tool = ("--with", "command", "--command", "cp -r beta {out}", "--scheme", "copy", "--recipe", "none")
+    assert "alpha" in cli.refuses("sweep", "alpha", *tool, "--data", "story.txt", "--max-kl", 0)
+
+
+def test_latest_goes_by_training_run_and_what_is_still_being_written_takes_no_place(project):
+    for name in ("old/checkpoint-800", "old/checkpoint-900", "new/checkpoint-10"):
+        tiny.make_model(Path("run", name), seed=len(name))
+    for name in ("new/checkpoint-20", "new/runs"):
+        Path("run", name).mkdir()
+        shutil.copy("alpha/config.json", Path("run", name))
+    Path("lossbook.toml").write_text(PROJECT.format(limit="", more=", latest = 1").replace("run/*", "run/*/*"))
+    scored = {one.row["model"] for one in run_project(may_wait=True).of_kind("score")}
+    assert scored == {"run/old/checkpoint-900", "run/new/checkpoint-10"}
+
+
+def test_a_command_keeps_the_gates_of_other_figures_and_an_acceptance_the_reasons_of_earlier_ones(project, cli):
+    scoring = ("eval", "alpha", "--data", "story.txt")
+    for bound in (3, 2):
+        cli(*scoring, "--max-perplexity", bound, status=3)
+    cli("accept", "alpha", "--reason", "first")
+    cli(*scoring, "--metric", "top1=top_correct", "--min", "top1=1", status=3)
+    cli("accept", "alpha", "--reason", "second")
+    assert cli.sql("SELECT bound, reason FROM gates ORDER BY ALL") == [
+        {"bound": 1, "reason": "second"},
+        {"bound": 2, "reason": "first"},
+    ]
+
+
+def test_a_name_that_is_also_the_path_of_other_weights_is_not_guessed(project, cli):
+    Path("lossbook.toml").write_text(
+        'datasets.s = "story.txt"\nmodels = { alpha = "beta", old = "alpha" }\n'
+        'evaluations = [{ data = "s", max_perplexity = 2.0 }]'
+    )
+    cli("run", status=3)
+    refusal = cli.refuses("accept", "alpha", "--reason", "known")
+    assert all(row["model_digest"][:12] in refusal for row in cli.sql("FROM gates"))

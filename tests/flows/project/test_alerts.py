@@ -130,6 +130,32 @@ def test_a_message_that_was_not_delivered_goes_with_the_next_run(hook, cli, monk
     assert "run/checkpoint-2 on story" in message and message.endswith(alerts.ALL_WELL)
 
 
+def test_a_failure_is_not_told_again_after_a_run_that_could_not_judge_it(hook, cli):
+    checkpoint("checkpoint-2", 1.0)
+    cli("run", "--notify", hook.url, status=3)
+    Path("story.txt").rename("aside.txt")
+    cli("run", "--notify", hook.url, status=1)
+    Path("aside.txt").rename("story.txt")
+    cli("run", "--notify", hook.url, status=3)
+    assert len(hook.messages) == 2 and "story.txt" in hook.messages[1]
+
+
+def test_a_new_failure_is_told_first_among_many_old_ones_of_the_same_result(hook, cli):
+    tiny.write_jsonl(Path("groups.jsonl"), [{"group": str(seed), "text": tiny.prose(5, seed)} for seed in range(25)])
+    text = 'datasets.d = "groups.jsonl"\nmodels.a = "alpha"\nmetrics.top1 = "top_correct"\n'
+    text += '[[evaluations]]\ndata = "d"\nprotocol = "documents"\nby = "group"\nmax_perplexity = 2.0\n'
+    for more in ("", "min.top1 = 0.9", "min.top1 = 0.9"):
+        Path("lossbook.toml").write_text(text + more)
+        cli("run", "--notify", hook.url, status=3)
+    assert len(hook.messages) == 2 and "its top1 is" in hook.messages[1].splitlines()[0]
+
+
+def test_a_state_folder_that_cannot_be_written_costs_no_result(hook, cli):
+    (folder := alerts.Alerts(Path("lossbook.toml").absolute(), [], None)._folder).parent.mkdir(exist_ok=True)
+    folder.touch()
+    assert "No alert was sent" in cli("run", "--notify", hook.url).err and cli.sql("FROM perplexity")
+
+
 def test_a_wrong_url_is_refused_and_not_shown_and_a_project_cannot_name_one(hook, cli):
     assert SECRET not in cli.refuses("run", "--notify", f"nosuch://{SECRET}")
     Path("lossbook.toml").write_text(f'run.notify = "{hook.url}"\n{PROJECT}')
