@@ -11,7 +11,7 @@ TROUBLES = """
     )
     SELECT DISTINCT model, state, cause, run_at FROM (
         SELECT unnest(entry_ids) AS entry_id, model, if(reason IS NULL, 'failed', 'accepted') AS state, cause, run_at
-        FROM internal.failure_rows
+        FROM internal.failure_rows WHERE NOT is_outgrown
         UNION ALL SELECT entry_id, model, 'out of date', out_of_date, run_at
         FROM registered WHERE out_of_date IS NOT NULL
         UNION ALL SELECT entry_id, model, 'warning', unnest(warnings), run_at FROM registered

@@ -9,7 +9,8 @@ from lossbook.catalog.report.ranking import grouped, with_aliases
 
 GATES = """
     SELECT DISTINCT * EXCLUDE (entry_id), first_seen = run_at AS is_new
-    FROM (SELECT *, unnest(entry_ids) AS entry_id FROM internal.gate_rows) WHERE entry_id IN (FROM internal.shown)
+    FROM (SELECT *, unnest(entry_ids) AS entry_id FROM internal.gate_rows WHERE is_outgrown IS NOT true)
+    WHERE entry_id IN (FROM internal.shown)
     ORDER BY status <> 'failed', first_seen DESC, model, dataset, metric, bound, by_value NULLS FIRST, key
 """
 

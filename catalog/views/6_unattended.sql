@@ -9,8 +9,8 @@ CREATE VIEW internal.acceptances AS
 SELECT body ->> 'key' AS key, body ->> 'reason' AS reason FROM internal.entries WHERE kind = 'acceptance' AND is_current;
 
 -- A failure stands until a later run scores that name, that place or those bytes, or fails on other bytes under the name.
--- Where there were no bytes, as after a quantizer's failure, registering some is enough. One that a project's run found
--- also ends, unless it was accepted, once a later one passes with all the same scores: it is no longer asked for.
+-- Where there were no bytes, as after a quantizer's failure, registering some is enough.
+-- One that a project's run found is outgrown once a later run passes with all the same scores: nobody asks for it any more.
 CREATE VIEW internal.failure_rows AS
 WITH failed AS (
     SELECT body ->> 'model' AS model, nullif(digest, '') AS model_digest, body ->> 'cause' AS cause,
@@ -45,9 +45,9 @@ WITH failed AS (
     FROM failed QUALIFY last = max(last) OVER (PARTITION BY model)
         OR model_digest = first(model_digest) OVER (PARTITION BY model ORDER BY last DESC)
 )
-SELECT model, model_digest, cause, run_id, last AS run_at, key, given_model, first_seen, entry_ids, reason
-FROM latest ANTI JOIN repaired USING (entry_ids) LEFT JOIN internal.acceptances USING (key)
-WHERE reason IS NOT NULL OR run_id NOT IN (FROM outgrown);
+SELECT model, model_digest, cause, run_id, last AS run_at, key, given_model, first_seen, entry_ids, reason,
+    reason IS NULL AND run_id IN (FROM outgrown) AS is_outgrown
+FROM latest ANTI JOIN repaired USING (entry_ids) LEFT JOIN internal.acceptances USING (key);
 
 CREATE VIEW failures AS
 SELECT model, model_digest, cause, run_id, run_at, if(reason IS NULL, 'failed', 'accepted') AS status, reason

@@ -48,7 +48,8 @@ SELECT * EXCLUDE (passed, reason), CASE WHEN NOT passed THEN reason END AS reaso
 FROM (
     FROM judged UNION ALL BY NAME
     SELECT key, model, given_model, model_digest, 'scored' AS metric, false AS passed, min(first_seen) AS first_seen,
-        max(run_at) AS run_at, list(cause ORDER BY run_at DESC, cause) AS causes, flatten(list(entry_ids)) AS entry_ids
+        max(run_at) AS run_at, list(cause ORDER BY run_at DESC, cause) AS causes, flatten(list(entry_ids)) AS entry_ids,
+        bool_and(is_outgrown) AS is_outgrown
     FROM internal.failure_rows GROUP BY ALL
 ) LEFT JOIN internal.acceptances USING (key);
 

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from markupsafe import escape
 from report_stores import Book, losses
 
 import lossbook
@@ -71,9 +72,13 @@ def test_a_projects_report_has_its_gates_first_its_whole_curve_and_nothing_else(
     assert models_in(section(run("exclude = ['run/checkpoint-1']"), "training")) == ["run/checkpoint-2"]
 
     Path("run/checkpoint-2/model.safetensors").write_bytes(b"broken")
-    assert ">1 failed<" in section(run("latest = 2", status=1), "gates")
+    gates = section(run("latest = 2", status=1), "gates")
+    assert ">1 failed<" in gates and str(escape(lossbook.sql("FROM failures")[0]["cause"])) in gates
     run("exclude = ['run/checkpoint-2']")
-    assert lossbook.sql("FROM failures") == []
+    cli("report")
+    page = Path("report.html").read_text(encoding="utf-8")
+    (failure,) = lossbook.sql("FROM failures")
+    assert "stranger" in page and str(escape(failure["cause"])) not in page
 
 
 def test_only_keeps_the_results_that_are_named_and_their_references(tmp_path):

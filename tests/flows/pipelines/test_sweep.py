@@ -74,9 +74,6 @@ def test_a_sweep_ranks_the_recipes_of_each_scheme_and_a_second_run_computes_noth
     again = sweep()
     assert (again["steps"]["computed"], again["results"], calls()) == (0, rows, 6)
     assert "best" in sweep(how=cli).out
-    card = sweep("--format", "markdown", how=cli).out
-    assert "| fine | poor.toml | 3 |" in card and "| alpha fine poor.toml seed 2 |" in card
-    assert cli(*shlex.split(card.split("```sh\n")[1].split("\n")[0])[1:]).out == card
 
     # The first seed is the set that `calib` builds, and one seed names no winner.
     assert cli.json("calib", "good.toml", "--tokenizer", "alpha")["steps"]["computed"] == 0
@@ -93,6 +90,11 @@ def test_a_sweep_ranks_the_recipes_of_each_scheme_and_a_second_run_computes_noth
     assert "left the recipe good.toml out" in good["warnings"][-1]
     cli("forget", poor["builds"][1]["score_id"])
     assert cli.sql("SELECT recipe FROM sweeps") == [{"recipe": "good.toml"}]
+
+    # Last, because a card's command has `python` without its folder, which makes rows of its own in the view.
+    card = sweep("--format", "markdown", how=cli).out
+    assert "| fine | poor.toml | 3 |" in card and "| alpha fine poor.toml seed 2 |" in card
+    assert cli(*shlex.split(card.split("```sh\n")[1].split("\n")[0])[1:]).out == card
 
 
 def test_a_recipe_that_no_seed_changes_counts_as_one_seed(sweep):
@@ -197,5 +199,5 @@ def test_the_public_flows_of_sweep_quantize_and_filter_do_what_their_commands_do
     again = sweep("--seeds", 1, recipes=["good.toml"])
     assert (again["steps"]["computed"], again["results"]) == (0, swept["results"])
     assert made["results"] and Path("coarse/model.safetensors").is_file()
-    assert cli.sql("SELECT scheme FROM models WHERE model = 'coarse'") == [{"scheme": "coarse"}]
+    assert cli.sql("SELECT tags ->> 'scheme' AS scheme FROM models WHERE model = 'coarse'") == [{"scheme": "coarse"}]
     assert kept["results"] and len(Path("kept.jsonl").read_text().splitlines()) == 2
