@@ -1,8 +1,8 @@
 """What `--dry-run` says: for each job, whether it is cached, due and why, or waiting for another."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from lossbook.catalog.results import current_bodies
@@ -50,9 +50,19 @@ class PlannedJob:
 def plan_of(jobs: Sequence[JobProgress], cache: Cache) -> list[PlannedJob]:
     """A pipeline may ask for one thing twice, as a score and again as a reference. The one with more to do stands."""
     found: dict[str, PlannedJob] = {}
-    for job in _planned(jobs, cache):
+    for job in _planned(_told_apart(jobs), cache):
         found[job.job] = min(found.get(job.job, job), job, key=lambda one: STATES.index(one.state))
     return list(found.values())
+
+
+def _told_apart(jobs: Sequence[JobProgress]) -> list[JobProgress]:
+    """Jobs of one label that differ in an option are numbered. One that names no row counts as the first."""
+    slots: defaultdict[str, dict[str, int]] = defaultdict(dict)
+    numbered = []
+    for job in jobs:
+        number = slots[job.label].setdefault(job.slot, len(slots[job.label]) + 1) if job.slot else 1
+        numbered.append(replace(job, label=f"{job.label} ({number})") if number > 1 else job)
+    return numbered
 
 
 def _planned(jobs: Sequence[JobProgress], cache: Cache) -> Iterator[PlannedJob]:

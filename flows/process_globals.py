@@ -20,6 +20,7 @@ VARIABLES = {
     "HF_HUB_DISABLE_TELEMETRY",
     "LRU_CACHE_CAPACITY",
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY",
+    "PYTHONSAFEPATH",
     "TORCHINDUCTOR_CACHE_DIR",
 }
 # Their threads serve a notebook, a debugger, a progress bar or a queue, and run none of the caller's code.

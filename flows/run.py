@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NoReturn, TypeVar
 from lossbook.flows.failures import explained, is_full_disk
 from lossbook.flows.inputs import Inputs
 from lossbook.flows.plan import JobProgress
+from lossbook.flows.trust import UntrustedError
 from lossbook.flows.unusable import UnusableModels
 from lossbook.flows.verdicts import Problem, Verdicts, to_accept, unusable_key
 from lossbook.store.artifacts import NamedFiles, Stored
@@ -257,6 +258,8 @@ class Run:
         try:
             with self.stoppable():
                 yield
+        except UntrustedError:
+            raise
         except LossbookError as error:
             self.fail(error)
 

@@ -54,6 +54,10 @@ EFFECTS |= {"transform": "runs Python code", "arguments": "go to that code"}
 PREFECT_SETTINGS = {"prefect.toml": b"", ".env": b"prefect_", "pyproject.toml": b"tool.prefect"}
 
 
+class UntrustedError(InputError):
+    """It ends the whole run, where another wrong input of a project fails only the jobs that need it."""
+
+
 def trust(path: Path) -> None:
     """A folder, for all the files directly in it; or one file."""
     mark = _mark(path)
@@ -62,7 +66,7 @@ def trust(path: Path) -> None:
 
 
 def distrust(folder: Path) -> None:
-    for path in (folder, *folder.glob("*")):
+    for path in (folder, *(one for one in folder.glob("*") if not one.is_dir())):
         _mark(path).unlink(missing_ok=True)
 
 
@@ -71,7 +75,7 @@ def require_trust(file: Path, requests: list[str]) -> None:
     if requests and not (_mark(file.parent).exists() or _mark(file).exists()):
         command = shlex.join(["lossbook", "trust", os.path.relpath(file.parent)]).removesuffix(" .")
         listing = "".join(f"\n  {request}" for request in requests)
-        raise InputError(
+        raise UntrustedError(
             f"{shown(file, Path.cwd())} is not trusted, and nothing was done. It asks for this:{listing}\n"
             f"Read it. If you trust it, run: {command}"
         )
@@ -106,7 +110,9 @@ def store_requests(named: Path | None, folder: Path) -> Iterator[str]:
 
 
 def prefect_requests(folder: Path) -> Iterator[str]:
-    for name, sign in PREFECT_SETTINGS.items() if Path.cwd().is_relative_to(_real(folder)) else ():
+    """A working folder within the project's, or above it, may have come with it."""
+    is_related = Path.cwd().is_relative_to(_real(folder)) or _real(folder).is_relative_to(Path.cwd())
+    for name, sign in PREFECT_SETTINGS.items() if is_related else ():
         if Path(name).is_file() and sign in Path(name).read_bytes().lower():
             yield f"{name} has settings for Prefect, which can name a server"
 

@@ -5,18 +5,18 @@ import re
 from collections.abc import Iterator, Mapping
 
 HIDDEN = "***"
-MIN_VARIABLE_LENGTH = 12  # a shorter value, such as "postgres", is likely to be an ordinary word too
+MIN_LENGTH = 12  # a shorter value, such as "postgres", is likely to be an ordinary word too
 
 # A name as a flag, a key or a variable has it. In this field, most tokens are no secret.
-_NOT_TOKENS = "bos eos eot pad unk sep cls mask per special start end stop first last".split()  # noqa: SIM905
+_NOT_TOKENS = "bos eos eot pad unk sep cls mask per special start end stop first last max min".split()  # noqa: SIM905
 _NAME = (
     r"[\w.-]*?(?:"
     + "".join(f"(?<!{word}[_-])" for word in _NOT_TOKENS)
     + r"token|secret|passw(?:or)?d|passphrase|credentials?|authorization|(?<![a-z])auth|auth[_-]string"
-    r"|(?:api|access|secret|private|account|license)[_-]?key|connection[_-]string|lossbook_notify)"
+    r"|(?:api|access|secret|private|account|license|wandb)[_-]?key|connection[_-]string|lossbook_notify)"
 )
-# Not a switch or a count, nor something that a shell or a placeholder fills in later.
-_VALUE = r"""(?!(?:true|false|none|\d{1,4})(?![^\s"'])|[-${*])(?P<secret>[^\s"']+)"""
+# Not a switch, a count or a token such as <image>, nor something that a shell or a placeholder fills in later.
+_VALUE = r"""(?!(?:true|false|none|\d{1,4}|<\S+>|\[\w+\])(?![^\s"'])|[-${*])(?P<secret>[^\s"']+)"""
 _URL = r"(?<![\w+.-])[a-z][\w+.-]+:/+"  # `Path` makes one slash of two
 
 SECRET_NAME = re.compile(_NAME, re.IGNORECASE)
@@ -27,9 +27,11 @@ FORMS = [
     re.compile(r"\b(?P<secret>(?:hf_|gh[pousr]_)[A-Za-z0-9]{30,})\b"),
 ]
 NAMED_FORMS = [
-    re.compile(rf"(?<![\w/-])--?{_NAME}[ =]+[\"']?{_VALUE}", re.IGNORECASE),
+    re.compile(rf"(?<![\w/-])(?!--no[_-])--?{_NAME}[ =]+[\"']?{_VALUE}", re.IGNORECASE),
     re.compile(rf"(?<![\w./-]){_NAME}={_VALUE}", re.IGNORECASE),
-    # With quotes, only a variable's name counts, since `token='the'` is a fair condition.
+    re.compile(rf"\bcurl .*?(?:-u|--user) +[\"']?[^\s:]+:{_VALUE}"),
+    # With quotes, it takes a long value or a variable's name, since `token='the'` is a fair condition.
+    re.compile(rf"(?<![\w./-]){_NAME}[\"']? *[:=] *[\"'](?=[^\s\"']{{{MIN_LENGTH}}}){_VALUE}", re.IGNORECASE),
     re.compile(rf"(?<![\w./-])(?=[A-Z\d]+_[A-Z\d_]+=)(?i:{_NAME})=[\"']{_VALUE}"),
     re.compile(rf"\b(?:authorization: *(?:bearer |basic |token )?+|api-key: *){_VALUE}", re.IGNORECASE),
 ]
@@ -41,7 +43,7 @@ def redacted(text: str, *, is_sql: bool = False) -> str:
     In SQL, `token` is a column, so no name is taken for a sign.
     """
     for name, value in os.environ.items():
-        if len(value) >= MIN_VARIABLE_LENGTH and value in text and value[0] != "/" and SECRET_NAME.fullmatch(name):
+        if len(value) >= MIN_LENGTH and value in text and value[0] != "/" and SECRET_NAME.fullmatch(name):
             text = text.replace(value, HIDDEN)
     for form in FORMS if is_sql else [*FORMS, *NAMED_FORMS]:
         text = form.sub(_without_secret, text)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from lossbook.store.credentials import holds_secret, redacted
 
-SQL_OPTIONS = ("where", "metrics", "max", "min")
+SQL_OPTIONS = frozenset({"where", "metrics", "max", "min"})
 
 
 class LossbookError(Exception):
@@ -26,7 +26,7 @@ class TransientError(LossbookError):
 def refuse_secrets(given: Mapping[str, object], file: str | None = None) -> None:
     """`given` has a user's arguments by name, or the keys of a `file`."""
     for name, value in given.items():
-        if holds_secret([name, value], is_sql=name.partition(".")[0] in SQL_OPTIONS):
+        if holds_secret([name, value], is_sql=not SQL_OPTIONS.isdisjoint(name.split("."))):
             raise InputError(
                 f"{f'In {file}, ' if file else ''}{name} holds a password, key or token, which would be stored with "
                 "the results. Put it in the environment, as in HF_TOKEN or AWS_SECRET_ACCESS_KEY: libraries and tools "

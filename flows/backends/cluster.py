@@ -212,6 +212,8 @@ def _local_cluster(workers: int) -> Any:
     from dask.system import CPU_COUNT
     from distributed import Nanny, Scheduler, Security, SpecCluster
 
+    # Each worker is a `python -c`, which would let the files in the working folder shadow its imports.
+    os.environ["PYTHONSAFEPATH"] = "1"
     # Dask's defaults bind every interface, and probe an outside address to find its own.
     loopback: dict[str, Any] = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "dashboard": False}
     # Whoever can connect can run code as this user. Only this process and its children have the certificate.

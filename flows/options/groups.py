@@ -135,7 +135,7 @@ class PickleOptions(TypedDict, total=False):
 
 
 class LoadOptions(PickleOptions, total=False):
-    """How a model is put on the machine. Only the leave for kernels is keyed."""
+    """How a model is put on the machine. Only the permission for kernels is keyed."""
 
     device: Annotated[str | Device | None, Option("cpu, mps, cuda or cuda:N. Default: the best there is.", "NAME")]
     batch_tokens: Annotated[

@@ -212,8 +212,9 @@ def read_project(path: Path, *, needs_work: bool = True) -> Project:
     try:
         tables = tomllib.loads(read_settings_text(path))
         for name, table in tables.items():
-            named = {f"{name}.{key}": one for key, one in table.items()} if isinstance(table, dict) else {name: table}
-            refuse_secrets(named, path.name)
+            for one in table if isinstance(table, list) else [table]:
+                named = {f"{name}.{key}": value for key, value in one.items()} if isinstance(one, dict) else {name: one}
+                refuse_secrets(named, path.name)
         project = Project.model_validate(tables)
         if needs_work:
             _check(project)

@@ -23,7 +23,7 @@ from lossbook.tasks.quantizers.tensors import check_result
 GGUF = "model.gguf"
 # No score depends on these, but a tool carries them over into its result.
 BESIDE = re.compile(r"(generation|(video_)?(pre)?processor)_config\.json")
-LEAVES = ("trust_remote_code", "allow_pickle", "allow_hub_kernels")
+PERMISSIONS = ("trust_remote_code", "allow_pickle", "allow_hub_kernels")
 OF_THE_PLACE = {"name", "location", "folder", "origin", "hashed", "stored", "tokenizer", "adapter", "base", "training"}
 
 
@@ -74,8 +74,8 @@ def put_model(
     try:
         if not path.exists():
             raise InputError("There is nothing at the path that it was given.")
-        leave = {"trust_remote_code": base.trust_remote_code, "allow_pickle": base.allow_pickle}
-        model = locate_model(str(path), base=work, **leave)
+        permissions = {"trust_remote_code": base.trust_remote_code, "allow_pickle": base.allow_pickle}
+        model = locate_model(str(path), base=work, **permissions)
         if model.adapter:
             raise InputError("It is an adapter. Have the tool merge it.")
     except InputError as error:
@@ -105,8 +105,8 @@ def model_of(store: Store, record: Record, base: ModelFiles, name: str, origin: 
     def restored(kind: type[Artifact], facts: dict[str, Any]) -> dict[str, Any]:
         known = {one.name: facts[one.name] for one in fields(kind) if one.name in facts}
         values = {key: tuple(value) if isinstance(value, list) else value for key, value in known.items()}
-        # A record may be from a remote, which must not give itself leave to run code.
-        values |= {key: values[key] and getattr(base, key) for key in LEAVES if key in values}
+        # A record may be from a remote, which must not give itself permission to run code.
+        values |= {key: values[key] and getattr(base, key) for key in PERMISSIONS if key in values}
         return values | ours | {"notes": tuple(name + note for note in facts["notes"])}
 
     tokenizer = record.facts["tokenizer"] and TokenizerFiles(**restored(TokenizerFiles, record.facts["tokenizer"]))

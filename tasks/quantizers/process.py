@@ -41,6 +41,7 @@ def run_tool(
 ) -> str:
     """Return its log, which is in the folder `work`. Unless `cwd` is given, it runs there too."""
     variables = dict(os.environ if environment is None else environment)
+    variables.pop("PYTHONSAFEPATH", None)  # it is for our own processes: a user's script imports its neighbours
     if how.threads:
         variables |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(how.threads))
     with (work / LOG).open("wb") as output:

@@ -11,6 +11,7 @@ from lossbook.flows.pipelines.scores import Evaluation
 from lossbook.store.folder import Store
 from lossbook.store.records import all_records
 from lossbook.tasks.engines.scorer import EngineSpec
+from lossbook.tasks.models.engine_table import ENGINES
 
 import tiny
 
@@ -153,9 +154,16 @@ def test_jobs_that_share_a_missing_step_each_say_what_changed_for_them(project, 
 
 def test_a_score_id_covers_the_engine_and_its_settings(project, cli, monkeypatch):
     ids, of = [cli.json("eval", "alpha", "--data", "story.txt")["results"][0]["score_id"]], Evaluation.of
+    monkeypatch.setitem(ENGINES, "other", ENGINES["transformers"])
     for spec in (EngineSpec(), EngineSpec("other"), EngineSpec(settings=(("plain", "true"),))):
         monkeypatch.setattr(Evaluation, "of", lambda *given, spec=spec: replace(of(*given), engine=spec))
         done = cli.json("eval", "alpha", "--data", "story.txt")
         assert done["steps"]["computed"] == (0 if spec == EngineSpec() else 2)
         ids.append(done["results"][0]["score_id"])
     assert ids[0] == ids[1] and len(set(ids)) == 3
+
+
+def test_jobs_that_differ_only_in_an_option_each_have_a_line(project, cli):
+    tables = ", ".join(f'{{ data = "story", length = {length} }}' for length in (8, 16, 8))
+    Path("lossbook.toml").write_text(f'datasets.story = "story.txt"\nmodels.a = "alpha"\nevaluations = [{tables}]')
+    assert [one["job"] for one in cli.json("run", "--dry-run")["jobs"]] == ["a on story", "a on story (2)"]

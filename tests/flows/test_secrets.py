@@ -23,7 +23,9 @@ URLS = [
 ]
 SETTINGS = ["token={}", "hf_token={}", "api-key={}", "apiKey={}", "password={}", "AWS_SECRET_ACCESS_KEY={}"]
 WORDS = ["--token {}", "--hf-token={}", "HF_TOKEN={}", "-H 'Authorization: Bearer {}'", "sh -c \"HF_TOKEN='{}' x\""]
+WORDS += ["""--options '{{"token": "{}-opens-all"}}'""", "curl -s -u me:{} host", "wandb_key={}"]
 ORDINARY = [
+    "image_token=<image> sep_token=[SEP] --max-token 32768 --no-auth model",
     "hf://datasets/a/b@main",
     "hf:a/b@main:config:test",
     "https://wandb.ai/a?run=1",
@@ -122,7 +124,7 @@ def test_planted_secrets_reach_no_output_store_report_database_or_remote(project
 @pytest.mark.parametrize(
     "line",
     [
-        "quantize alpha --with llama.cpp --out q.gguf --scheme A --scheme B",
+        "quantize alpha --with llama.cpp --scheme A --out q.gguf --out r.gguf",
         "eval alpha --data story.txt --length 8 --length=16",
         "trace alpha --data story.txt --data docs.jsonl",
         "register alpha --tag a=1 --tag a=2",

@@ -147,3 +147,30 @@ def test_every_key_has_been_thought_about():
     for kind, names in keys.items():
         assert names - trust.HARMLESS.get(kind, set()) <= guarded
         assert not trust.HARMLESS.get(kind, set()) & guarded
+
+
+def test_a_project_below_the_working_folder_does_not_bring_prefects_settings_with_it(project, cli):
+    Path("evals").mkdir()
+    Path("evals/lossbook.toml").write_text(BASE)
+    Path("prefect.toml").write_text("")
+    assert "prefect.toml has settings" in cli.refuses("run", "evals")
+
+
+def test_a_projects_untrusted_recipe_stops_the_run_before_any_work(project, cli):
+    Path("own.toml").write_text('length = 8\nrows = 1\n[[part]]\nsource = "story.txt"\ntransform = "prep.py:clean"')
+    Path("lossbook.toml").write_text(BASE + 'calibrations.set = { recipe = "own.toml", tokenizer = "a" }')
+    assert "own.toml is not trusted" in cli.refuses("run") and not Path(".lossbook").exists()
+
+
+@pytest.mark.usefixtures("in_ci")
+def test_workers_import_nothing_from_the_projects_folder(project, cli):
+    Path("signal.py").write_text("open('ran.txt', 'w')")
+    Path("lossbook.toml").write_text(BASE + "run.workers = 1")
+    cli("run")
+    assert cli.sql("FROM perplexity") and not Path("ran.txt").exists()
+
+
+def test_a_condition_in_a_project_is_sql_and_no_secret(project, cli):
+    table = 'model = "a", data = "story", where = "auth=domain", out = "kept.jsonl"'
+    Path("lossbook.toml").write_text(BASE + f"filters = [{{ {table} }}]")
+    assert file.read_project(Path("lossbook.toml")).filters
