@@ -77,7 +77,7 @@ WITH scored AS (
 ), reads AS (
     SELECT record_id, i.digest AS dataset_digest, facts -> 'columns' AS columns,
         json_merge_patch('{}', json_object(
-            'field', if(columns IS NULL, parameters -> '$.reading.field', NULL),
+            'field', CASE WHEN columns IS NULL THEN parameters -> '$.reading.field' END,
             'delimiter', parameters -> '$.reading.delimiter',
             'raw', nullif((parameters ->> '$.reading.raw')::BOOLEAN, false),
             'detokenize', parameters -> 'detokenize'

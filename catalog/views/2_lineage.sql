@@ -7,7 +7,7 @@ LEFT JOIN internal.texts n ON n.texts_id = notes_id LEFT JOIN internal.texts e O
 -- Without the name that they begin with. Only `quantize` gives a registration warnings, so `register` takes none away.
 CREATE VIEW internal.quantizer_warnings AS
 SELECT digest, arg_max([
-    if(starts_with(text, (given ->> 'name') || ': '), text[length(given ->> 'name') + 3:], text)
+    CASE WHEN starts_with(text, (given ->> 'name') || ': ') THEN text[length(given ->> 'name') + 3:] ELSE text END
     FOR text IN from_json(given -> 'warnings', '["VARCHAR"]')
 ], (run_at, position)) AS texts
 FROM internal.entries WHERE kind = 'registration' AND json_exists(given, '$.warnings') GROUP BY digest;
@@ -72,7 +72,8 @@ UNION
 SELECT o.digest, r.digest, o.kind, r.kind, r.step, 'piece', r.facts ->> 'score_id'
 FROM internal.records r JOIN internal.objects o USING (record_id) WHERE o.is_piece
 UNION
-SELECT digest, given -> 'parents' ->> role AS parent, 'source', if(role = 'source', role, 'score'), 'filter', role, NULL
+SELECT digest, given -> 'parents' ->> role AS parent, 'source', CASE WHEN role = 'source' THEN role ELSE 'score' END,
+    'filter', role, NULL
 FROM internal.entries, (VALUES ('source'), ('score'), ('reference_score')) roles (role)
 WHERE kind = 'selection' AND parent <> digest
 UNION

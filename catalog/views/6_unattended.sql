@@ -19,16 +19,17 @@ WITH failed AS (
         arg_max(origin, run_at) AS origin, list(entry_id) AS entry_ids
     FROM internal.entries WHERE kind = 'failure' AND is_current GROUP BY ALL
 ), successes AS (
-    SELECT run_at, unnest(if(
-        kind = 'score',
-        ['name ' || (body ->> 'model'), 'bytes ' || (body ->> 'model_digest'), 'place ' || nullif(nullif(origin, ''), 'memory')],
-        ['made ' || (body ->> 'name')]
-    )) AS subject
+    SELECT run_at, unnest(CASE
+        WHEN kind = 'score'
+        THEN ['name ' || (body ->> 'model'), 'bytes ' || (body ->> 'model_digest'), 'place ' || nullif(nullif(origin, ''), 'memory')]
+        ELSE ['made ' || (body ->> 'name')]
+    END) AS subject
     FROM internal.entries WHERE kind IN ('score', 'registration')
 ), repaired AS (
     SELECT entry_ids FROM (
         SELECT entry_ids, last, unnest([
-            'name ' || model, 'bytes ' || model_digest, 'place ' || origin, if(model_digest IS NULL, 'made ' || model, NULL)
+            'name ' || model, 'bytes ' || model_digest, 'place ' || origin,
+            CASE WHEN model_digest IS NULL THEN 'made ' || model END
         ]) AS subject FROM failed
     ) JOIN (SELECT subject, max(run_at) AS until FROM successes GROUP BY ALL) USING (subject) WHERE until > last
 ), scored_then AS (
@@ -50,5 +51,5 @@ SELECT model, model_digest, cause, run_id, last AS run_at, key, given_model, fir
 FROM latest ANTI JOIN repaired USING (entry_ids) LEFT JOIN internal.acceptances USING (key);
 
 CREATE VIEW failures AS
-SELECT model, model_digest, cause, run_id, run_at, if(reason IS NULL, 'failed', 'accepted') AS status, reason
+SELECT model, model_digest, cause, run_id, run_at, CASE WHEN reason IS NULL THEN 'failed' ELSE 'accepted' END AS status, reason
 FROM internal.failure_rows;

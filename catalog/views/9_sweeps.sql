@@ -63,9 +63,9 @@ WITH hidden AS (
     FROM internal.sweep_rows WHERE is_current AND entry_id NOT IN (FROM hidden)
 )
 SELECT * EXCLUDE (run_id, run_at, entry_id, row_id, is_current, is_earlier) REPLACE (
-    if(is_earlier AND verdict = 'best', 'no clear difference', verdict) AS verdict,
-    if(is_earlier, list_append(warnings, format(
+    CASE WHEN is_earlier AND verdict = 'best' THEN 'no clear difference' ELSE verdict END AS verdict,
+    CASE WHEN is_earlier THEN list_append(warnings, format(
         'The latest sweep of {} left the recipe {} out, so it was not ranked with those.', scheme, recipe
-    )), warnings) AS warnings
+    )) ELSE warnings END AS warnings
 )
 FROM standing;

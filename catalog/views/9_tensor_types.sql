@@ -1,12 +1,15 @@
 CREATE VIEW internal.candidates AS
-SELECT e.*, key::BIGINT AS candidate, value AS described
-FROM internal.entries e, json_each(body, '$.candidates') WHERE kind = 'allocation';
+SELECT *, generate_subscripts(body -> '$.candidates[*]', 1) - 1 AS candidate, unnest(body -> '$.candidates[*]') AS described
+FROM internal.entries WHERE kind = 'allocation';
 
 -- A record's figures are by candidate, then by source, and last for all the sources together.
 CREATE VIEW internal.allocation_rows AS
 WITH figures AS (
-    SELECT c.*, key::BIGINT AS place, value AS own, facts -> '$.figures[0]' -> key::BIGINT AS chosen
-    FROM internal.candidates c JOIN internal.records USING (record_id), json_each(facts -> 'figures' -> candidate)
+    SELECT * EXCLUDE (ours, firsts), generate_subscripts(ours, 1) - 1 AS place, unnest(ours) AS own, unnest(firsts) AS chosen
+    FROM (
+        SELECT c.*, from_json(facts -> 'figures' -> candidate, '["JSON"]') AS ours, facts -> '$.figures[0][*]' AS firsts
+        FROM internal.candidates c JOIN internal.records USING (record_id)
+    )
 )
 SELECT
     body ->> 'name' AS model,
@@ -16,11 +19,11 @@ SELECT
     body -> 'datasets' ->> place AS dataset,
     (own ->> 'windows')::BIGINT AS windows,
     (own ->> 'kl_mean')::DOUBLE AS kl_mean,
-    if(candidate > 0, (chosen ->> 'kl_mean')::DOUBLE / nullif(kl_mean, 0), NULL) AS ratio,
-    if(candidate > 0, (own ->> 'difference')::DOUBLE, NULL) AS difference,
-    if(candidate > 0, (own ->> 'difference_low')::DOUBLE, NULL) AS difference_low,
-    if(candidate > 0, (own ->> 'difference_high')::DOUBLE, NULL) AS difference_high,
-    if(candidate > 0, own ->> 'verdict', NULL) AS verdict,
+    CASE WHEN candidate > 0 THEN (chosen ->> 'kl_mean')::DOUBLE / nullif(kl_mean, 0) END AS ratio,
+    CASE WHEN candidate > 0 THEN (own ->> 'difference')::DOUBLE END AS difference,
+    CASE WHEN candidate > 0 THEN (own ->> 'difference_low')::DOUBLE END AS difference_low,
+    CASE WHEN candidate > 0 THEN (own ->> 'difference_high')::DOUBLE END AS difference_high,
+    CASE WHEN candidate > 0 THEN own ->> 'verdict' END AS verdict,
     candidate = (body ->> 'written')::BIGINT AS written,
     body ->> 'reason' AS reason,
     body ->> 'engine' AS engine,
@@ -45,6 +48,8 @@ WITH files AS (
 ), latest AS (
     SELECT described ->> 'digest' AS digest, arg_max(described -> 'predicted_kl', run_at) AS by_tensor
     FROM internal.candidates GROUP BY 1
-), predicted AS (SELECT digest, key AS name, value::DOUBLE AS predicted_kl FROM latest, json_each(by_tensor))
+), predicted AS (
+    SELECT digest, unnest(json_keys(by_tensor)) AS name, unnest(by_tensor ->> '$.*')::DOUBLE AS predicted_kl FROM latest
+)
 SELECT digest AS model_digest, name AS tensor, type, size AS size_bytes, predicted_kl
 FROM tensors LEFT JOIN predicted USING (digest, name);

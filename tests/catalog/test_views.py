@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 import lossbook
 from lossbook.catalog.meanings import documented, meanings
 from lossbook.catalog.queries import select
+from lossbook.catalog.schema import view_statements
 
 ROOT = Path(__file__).parents[2]
 COMMENTS = """
@@ -31,6 +33,10 @@ def test_every_view_and_column_has_its_meaning_as_a_comment(stored, cli):
     assert {tuple(row.values()) for row in listed if "(" not in row["view"]} == {
         tuple(row.values()) for row in comments
     }
+
+
+def test_no_view_uses_a_function_that_older_clients_lack():
+    assert [text for text in view_statements() if re.search(r"\b(if|json_each|json_tree)\(", text)] == []
 
 
 def test_the_docs_have_the_same_meanings():
