@@ -102,7 +102,7 @@ def main():
     parser.add_argument("--budget", nargs="+", default=["Q4_K_M", "Q4_K_M:held", "Q3_K_M:held", "IQ4_XS:held"])
     parser.add_argument("--rows", type=int, default=16)
     parser.add_argument("--windows", type=int, default=4, help="of each text")
-    parser.add_argument("--engine")
+    parser.add_argument("--engine", default="llama.cpp", help="transformers cannot score Granite's GGUF files")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--whole", action="store_true")
     asked = parser.parse_args()

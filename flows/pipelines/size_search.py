@@ -23,9 +23,11 @@ from lossbook.store.errors import InputError
 from lossbook.store.keys import digest_of
 from lossbook.store.runs import Entry
 from lossbook.tasks.engines.scorer import TRANSFORMERS
+from lossbook.tasks.engines.transformers.gguf.architectures import ARCHITECTURES
 from lossbook.tasks.models.locate import ModelFiles
 from lossbook.tasks.quantizers.llama_cpp import programs
 from lossbook.tasks.quantizers.llama_cpp.mixes import NOT_STOCK, Types
+from lossbook.tasks.quantizers.llama_cpp.quantizer import prepare
 from lossbook.tasks.quantizers.llama_cpp.size_steps import judge_types
 from lossbook.tasks.quantizers.models import is_quantized
 from lossbook.tasks.quantizers.process import ToolError
@@ -98,6 +100,10 @@ class SizeSearch:
     def name(self) -> str:
         return self.job.name
 
+    @property
+    def _engine(self) -> str:
+        return self.options.get("engine") or TRANSFORMERS
+
     def model(self, run: Run) -> ModelFiles:
         run.wait_for(self._labels)
         if self._winner is None:
@@ -129,7 +135,14 @@ class SizeSearch:
 
     def _plan(self, run: Run) -> SizePlan:
         run.wait_for(self._labels)
-        return plan_for(run, self.job.quantization, self.holdout.rows(run), self.holdout.reference, self.size)
+        quantization = self.job.quantization
+        converted = prepare(quantization.steps(run), replace(quantization.setup, imatrix=None), None).gguf
+        if self._engine == TRANSFORMERS and converted.architecture not in ARCHITECTURES:  # before the hours of work
+            raise InputError(
+                f"{converted.name} becomes a GGUF file of the architecture {converted.architecture}, which "
+                "transformers cannot score. Add --engine llama.cpp."
+            )
+        return plan_for(run, quantization, self.holdout.rows(run), self.holdout.reference, self.size)
 
     def _candidates(self, plan: SizePlan) -> list[_Candidate]:
         """The chosen mix comes first."""
@@ -194,7 +207,7 @@ class SizeSearch:
             }
 
         body = {"name": self.name, "budget": plan.budget, "datasets": sources, "written": index, "reason": reason}
-        body |= {"engine": self.options.get("engine") or TRANSFORMERS, "candidates": list(map(described, candidates))}
+        body |= {"engine": self._engine, "candidates": list(map(described, candidates))}
         slot, cached = digest_of(["allocation", self.name, made.model.origin]), run.is_hit(record)
         run.add(
             Entry(

@@ -177,7 +177,9 @@ def test_a_type_that_the_tool_did_not_honour_is_not_handed_over(sized, cli, monk
     assert "and should be" in sized("Q3_K_M", how=partial(cli, status=1)).err and not Path("q.gguf").exists()
 
 
-def test_the_verdict_is_that_of_the_engine_that_was_asked_for(sized, cli):
+def test_the_verdict_is_that_of_the_engine_that_was_asked_for(sized, cli, monkeypatch):
+    monkeypatch.setattr(size_search, "ARCHITECTURES", {})
+    assert "Add --engine llama.cpp" in sized("Q4_K_M", how=cli.refuses)
     (row,) = sized("Q4_K_M", "--engine", "llama.cpp", "--limit", 4)["results"]
     found = cli.sql("SELECT kl_mean FROM comparisons WHERE model = 'q.gguf chosen' AND engine = 'llama.cpp'")
     assert [one["kl_mean"] for one in found] == pytest.approx([row["allocation"][0]["kl_mean"]])
