@@ -12,9 +12,9 @@ from pathlib import Path
 
 import duckdb
 
+from lossbook.catalog.current_rows import settle
 from lossbook.catalog.ingest import ingest
 from lossbook.catalog.schema import CATALOG, create_views, schema_digest, script
-from lossbook.catalog.standing import settle
 from lossbook.store import journal
 from lossbook.store.folder import Store
 from lossbook.store.keys import digest_of
