@@ -1,13 +1,13 @@
 -- A row is a slot, the places of the things that it names, and the step that its model was given. Its newest entry is
 -- current, but of rows that differ in nothing but those, only one is shown.
 -- Forgetting a score hides the entries made before then.
-CREATE TEMP TABLE standing AS
+CREATE TEMP TABLE current_rows AS
 WITH forgotten AS (
     SELECT score_id, max(run_at) AS until FROM internal.entries WHERE kind = 'forget' GROUP BY ALL
 ), named AS (
     SELECT entry_id, bit_xor(hash(key, places.value)) FILTER (places.value IS NOT NULL) AS places,
         bit_xor(hash(key, digest)) AS contents
-    FROM internal.mentions LEFT JOIN places USING (sighting) WHERE namespace IS NOT NULL GROUP BY entry_id
+    FROM internal.mentions LEFT JOIN places USING (occurrence) WHERE namespace IS NOT NULL GROUP BY entry_id
 ), newest AS (
     SELECT entry_id, e.kind, e.slot, e.digest, e.merged_from, e.run_at, contents,
         hash(e.kind, e.slot, places, given_step) AS row_key,
@@ -35,8 +35,8 @@ SELECT entry_id, kind, row_key AS row_id,
     ) = 1 AS is_current
 FROM newest;
 
-UPDATE internal.entries e SET row_id = s.row_id, is_current = s.is_current FROM standing s
+UPDATE internal.entries e SET row_id = s.row_id, is_current = s.is_current FROM current_rows s
 WHERE e.entry_id = s.entry_id AND (e.row_id <> s.row_id OR e.is_current <> s.is_current);
 
-SELECT DISTINCT sighting FROM internal.mentions JOIN places USING (sighting) JOIN standing USING (entry_id)
+SELECT DISTINCT occurrence FROM internal.mentions JOIN places USING (occurrence) JOIN current_rows USING (entry_id)
 WHERE is_current AND kind <> 'model';

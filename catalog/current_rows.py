@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import duckdb
 
 from lossbook.catalog.experiments import name_experiments
-from lossbook.catalog.places import Place, Sighting, names_of, places_of
+from lossbook.catalog.places import Occurrence, Place, names_of, places_of
 from lossbook.catalog.schema import script
 
 
@@ -15,7 +15,7 @@ def settle(connection: duckdb.DuckDBPyConnection) -> None:
     """Most names have only ever had one place or one content. Only the others come through Python."""
     rows = connection.execute(script("contested.sql")).fetchall()
     contests: list[tuple[str, list[Place]]] = [
-        (namespace, places_of([Sighting(*row[1:]) for row in group]))
+        (namespace, places_of([Occurrence(*row[1:]) for row in group]))
         for (namespace, _), group in itertools.groupby(rows, lambda row: (row[0], row[2]))
     ]
     everywhere = [place for _, places in contests for place in places]
@@ -38,7 +38,7 @@ def settle(connection: duckdb.DuckDBPyConnection) -> None:
 
 def _table(connection: duckdb.DuckDBPyConnection, name: str, rows: Iterable[tuple[int, str]]) -> None:
     connection.execute(
-        f"CREATE TEMP TABLE {name} AS SELECT pair[1]::UBIGINT AS sighting, pair[2] AS value "
+        f"CREATE TEMP TABLE {name} AS SELECT pair[1]::UBIGINT AS occurrence, pair[2] AS value "
         """FROM (SELECT unnest(from_json(?, '[["VARCHAR"]]')) AS pair)""",
         [json.dumps(list(rows))],
     )

@@ -10,7 +10,7 @@ from typing import Any
 
 import duckdb
 
-from lossbook.catalog.places import Sighting, names_of, places_of
+from lossbook.catalog.places import Occurrence, names_of, places_of
 from lossbook.catalog.schema import script
 
 # The whole of a name, since `a-step100` and `b-step200` may be of two runs. A revision may go on, as OLMo's do.
@@ -51,18 +51,18 @@ def checkpoint_of(name: str, origin: str, training: Mapping[str, Any]) -> Checkp
 def name_experiments(connection: duckdb.DuckDBPyConnection) -> None:
     """Folders of one name get as much of their paths as tells them apart, as models do."""
     found: dict[int, Checkpoint] = {}
-    homes: defaultdict[str, list[Sighting]] = defaultdict(list)
+    homes: defaultdict[str, list[Occurrence]] = defaultdict(list)
     current = set()
     for training, is_current, *row in connection.execute(script("checkpoints.sql")).fetchall():
-        one = Sighting(*row)
+        one = Occurrence(*row)
         found[one.key] = checkpoint = checkpoint_of(one.name, one.origin, json.loads(training or "{}"))
         if checkpoint.home and (name := checkpoint.experiment):
             homes[name].append(replace(one, name=name, digest=f"{one.key:x}", origin=checkpoint.home))
         current |= {one.key} if is_current else set()
     names = {key: checkpoint.label for key, checkpoint in found.items()}
     taken = set(homes)
-    for name, sightings in homes.items():
-        places = places_of(sightings)
+    for name, occurrences in homes.items():
+        places = places_of(occurrences)
         chosen = names_of(places, current, taken) if len(places) > 1 else [name]
         taken.update(chosen)
         names |= {one.key: shown for place, shown in zip(places, chosen, strict=True) for one in place}

@@ -4,10 +4,10 @@ SET renames = patch, body = if(patch IS NULL, given, json_merge_patch(given, pat
 FROM (
     WITH by_bytes AS (
         SELECT name, digest, arg_max(names.value, (merged_from = '', last)) AS value
-        FROM sightings JOIN names USING (sighting) GROUP BY ALL
+        FROM occurrences JOIN names USING (occurrence) GROUP BY ALL
     ), shown AS (
         SELECT entry_id, key, name, if(namespace IS NULL, by_bytes.value, names.value) AS value
-        FROM internal.mentions LEFT JOIN names USING (sighting) LEFT JOIN by_bytes USING (name, digest)
+        FROM internal.mentions LEFT JOIN names USING (occurrence) LEFT JOIN by_bytes USING (name, digest)
     ), patches AS (
         SELECT entry_id,
             json_group_object(key, if(key = 'options', json_object('tokenizer', value), to_json(value))) AS patch

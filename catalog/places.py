@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Sighting:
+class Occurrence:
     """One name for some bytes at one origin, over all the runs of one store."""
 
     key: int
@@ -42,18 +42,18 @@ class Sighting:
         return posixpath.dirname(self.root)
 
 
-Place = list[Sighting]
+Place = list[Occurrence]
 
 
-def places_of(sightings: list[Sighting]) -> list[Place]:
-    """Group the sightings of one name.
+def places_of(occurrences: list[Occurrence]) -> list[Place]:
+    """Group the occurrences of one name.
 
     A path is the same place if it is the same path, or if it has moved along with the store. One of which only the end
     is known is the next path that ends so.
     """
     places: list[Place] = []
-    at: dict[tuple[str, str], Place] = {}  # by the addresses of each place's latest sighting
-    for one in sorted(sightings, key=lambda one: (one.first, one.key)):
+    at: dict[tuple[str, str], Place] = {}  # by the addresses of each place's latest occurrence
+    for one in sorted(occurrences, key=lambda one: (one.first, one.key)):
         ends = [(one.merged_from, end) for end in (*reversed(_ends(one.origin)), "")]
         place = next((at[address] for address in (*_addresses(one), *ends) if address in at), [])
         if not place:
@@ -70,7 +70,7 @@ def places_of(sightings: list[Sighting]) -> list[Place]:
     return list(joined.values())
 
 
-def _addresses(one: Sighting) -> list[tuple[str, str]]:
+def _addresses(one: Occurrence) -> list[tuple[str, str]]:
     from_store = [(one.merged_from, f"./{posixpath.relpath(one.origin, one.root)}")] if one.is_path else []
     return [("" if one.is_global else one.merged_from, one.origin), *from_store]
 
@@ -82,7 +82,7 @@ def _ends(path: str) -> list[str]:
 
 
 def names_of(places: list[Place], current: Collection[int], taken: Collection[str]) -> list[str]:
-    """A name for each place. `current` has the keys of the sightings in current results.
+    """A name for each place. `current` has the keys of the occurrences in current results.
 
     Places that hold the same bytes share a name. One of the others may keep it, so that queries go on working.
     """
@@ -95,20 +95,20 @@ def names_of(places: list[Place], current: Collection[int], taken: Collection[st
     faces = {key: max(group, key=lambda one: (not one.merged_from, one.last)) for key, group in groups.items()}
     live = [key for key, group in groups.items() if any(one.key in current for one in group)] or list(groups)
     entitled = live if len(live) == 1 else [key for key in live if _may_keep_name(faces[key])]
-    keeper = max(entitled, key=lambda key: faces[key].last, default=None)
+    owner = max(entitled, key=lambda key: faces[key].last, default=None)
     choices = {key: list(dict.fromkeys(_longer_names(face))) for key, face in faces.items()}
     wanted = Counter(itertools.chain(*choices.values()))
     names = {key: next(name for name in choices[key] if wanted[name] == 1 and name not in taken) for key in faces}
-    return [faces[key].name if key == keeper else names[key] for key in keys]
+    return [faces[key].name if key == owner else names[key] for key in keys]
 
 
-def _may_keep_name(one: Sighting) -> bool:
+def _may_keep_name(one: Occurrence) -> bool:
     """A label can, and a path that is right from the store's project."""
     at_home = one.origin in (one.name, posixpath.join(one.project, one.name))
     return not one.merged_from and (at_home or not one.is_named_by_path)
 
 
-def _longer_names(one: Sighting) -> Iterator[str]:
+def _longer_names(one: Occurrence) -> Iterator[str]:
     """The shortest first."""
     for tail in filter(None, [one.origin] if one.is_global else _ends(one.origin)):
         if not one.is_named_by_path and tail != one.name:

@@ -29,7 +29,7 @@ CREATE TABLE internal.entries (
 );
 -- The names in each entry's body. See places.py.
 CREATE TABLE internal.mentions (
-    entry_id BIGINT, sighting UBIGINT,
+    entry_id BIGINT, occurrence UBIGINT,
     key VARCHAR, namespace VARCHAR, name VARCHAR, digest VARCHAR, origin VARCHAR
 );
 

@@ -56,7 +56,7 @@ WITH hidden AS (
     SELECT entry_id FROM (SELECT entry_id, run_at, unnest(builds).score_id AS score_id FROM internal.sweep_rows) s
     JOIN (SELECT score_id, run_at AS until FROM internal.entries WHERE kind = 'forget') USING (score_id)
     WHERE run_at < until
-), standing AS (
+), ranked AS (
     SELECT *, run_at < max(run_at) OVER (
         PARTITION BY base, tool, scheme, dataset, engine, protocol, length, options, quantizer_options
     ) AS is_earlier
@@ -68,4 +68,4 @@ SELECT * EXCLUDE (run_id, run_at, entry_id, row_id, is_current, is_earlier) REPL
         'The latest sweep of {} left the recipe {} out, so it was not ranked with those.', scheme, recipe
     )) ELSE warnings END AS warnings
 )
-FROM standing;
+FROM ranked;

@@ -103,13 +103,13 @@ class Quantization(_table_of(MakeOptions, SizeOptions, **{"with": str})):  # typ
         return given
 
 
-class Evaluation(_table_of(ScoreOptions, GateOptions)):  # type: ignore[misc]
+class EvaluationTable(_table_of(ScoreOptions, GateOptions)):  # type: ignore[misc]
     data: Names
     models: Names | None = None  # all
     metrics: Names | None = None  # all that need no reference
 
 
-class Comparison(_table_of(ScoreOptions, ReferenceOptions, LimitOptions)):  # type: ignore[misc]
+class ComparisonTable(_table_of(ScoreOptions, ReferenceOptions, LimitOptions)):  # type: ignore[misc]
     reference: str
     data: Names
     models: Names | None = None  # all others
@@ -171,8 +171,8 @@ class Project(Table):
     calibrations: dict[str, Calibration] = {}
     quantizations: dict[str, Quantization] = {}
     metrics: dict[str, str] = {}
-    evaluations: list[Evaluation] = []
-    comparisons: list[Comparison] = []
+    evaluations: list[EvaluationTable] = []
+    comparisons: list[ComparisonTable] = []
     sweeps: list[Sweep] = []
     filters: list[Filter] = []
     report: Report | None = None
@@ -180,12 +180,12 @@ class Project(Table):
     run: Machine | None = None
 
     @property
-    def scorings(self) -> list[Evaluation | Comparison]:
+    def scorings(self) -> list[EvaluationTable | ComparisonTable]:
         return [*self.evaluations, *self.comparisons]
 
     def options_of(self, table: Any) -> dict[str, Any]:
         """Of an evaluation, a comparison or a sweep, with its metrics spelled out."""
-        needs_no_reference = isinstance(table, Evaluation) and table.metrics is None
+        needs_no_reference = isinstance(table, EvaluationTable) and table.metrics is None
         names = self.metrics if table.metrics is None else table.metrics
         metrics = {
             name: self.metrics[name] for name in names if not (needs_no_reference and uses_kl(self.metrics[name]))

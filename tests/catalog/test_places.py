@@ -1,4 +1,4 @@
-"""Which sightings of a name are one place, and what places are called."""
+"""Which occurrences of a name are one place, and what places are called."""
 
 import itertools
 from dataclasses import replace
@@ -7,19 +7,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lossbook.catalog.places import Sighting, names_of, places_of
+from lossbook.catalog.places import Occurrence, names_of, places_of
 
 
 def seen(origin, digest, *, name="final", root="/p/.lossbook", host="mine", store=""):
-    return Sighting(0, name, digest, origin, store, host, root, 0, 0)
+    return Occurrence(0, name, digest, origin, store, host, root, 0, 0)
 
 
-def rows(*sightings):
+def rows(*occurrences):
     """The newest digest of each place, by the place's name."""
-    places = places_of([replace(one, key=at, first=at, last=at) for at, one in enumerate(sightings)])
+    places = places_of([replace(one, key=at, first=at, last=at) for at, one in enumerate(occurrences)])
     newest = [max(place, key=lambda one: one.last) for place in places]
-    names = names_of(places, {one.key for one in newest}, {sightings[0].name})
-    assert sorted(one.key for place in places for one in place) == list(range(len(sightings)))
+    names = names_of(places, {one.key for one in newest}, {occurrences[0].name})
+    assert sorted(one.key for place in places for one in place) == list(range(len(occurrences)))
     assert len(dict(zip(names, newest, strict=True))) == len({one.digest for one in newest})
     return {name: one.digest for name, one in zip(names, newest, strict=True)}
 
@@ -76,9 +76,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("sightings", "expected"), CASES.values(), ids=CASES)
-def test_only_the_same_place_replaces_a_row(sightings, expected):
-    assert rows(*sightings) == expected
+@pytest.mark.parametrize(("occurrences", "expected"), CASES.values(), ids=CASES)
+def test_only_the_same_place_replaces_a_row(occurrences, expected):
+    assert rows(*occurrences) == expected
 
 
 ANY = [
@@ -94,5 +94,5 @@ ANY = [
 
 
 @given(st.lists(st.sampled_from(ANY), min_size=1, max_size=8))
-def test_no_sighting_is_lost_and_unlike_bytes_never_share_a_name(sightings):
-    assert set(rows(*sightings).values()) <= {one.digest for one in sightings}
+def test_no_occurrence_is_lost_and_unlike_bytes_never_share_a_name(occurrences):
+    assert set(rows(*occurrences).values()) <= {one.digest for one in occurrences}
