@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from lossbook.cli.output import as_json, complain, print_table
-from lossbook.flows.verdicts import accept_command
 from lossbook.store.errors import InputError
 from lossbook.store.formatting import counted
 
@@ -49,6 +48,8 @@ def run_command(
             traceback.print_exception(problem.error)
         complain(problem.text, label="error" if problem.error else "limit exceeded")
     if outcome.command == "run" and (model := next((one.model for one in outcome.problems if one.model), None)):
+        from lossbook.flows.verdicts import accept_command  # it imports DuckDB, which --help does without
+
         complain(f"If that is expected: {accept_command(model)}", label=None)
     if outcome.failures:
         # A project's file was good, or it would not have run; what failed in it is work that failed.

@@ -108,11 +108,12 @@ def test_a_project_writes_the_file_only_when_it_is_out_of_date(project, in_ci):
         """
     )
     expected, out = Path("docs.jsonl").read_text().splitlines()[1::2], Path("b.jsonl")
-    assert "Would write" in str(lossbook.run(dry_run=True).notes) and not out.exists()
+    assert lossbook.run(dry_run=True).computed and not out.exists()
     assert lossbook.run().failures == [] and out.read_text().splitlines() == expected
     before = out.stat()
     assert lossbook.run().computed == 0 and out.stat().st_mtime_ns == before.st_mtime_ns
     out.write_text("edited")
+    assert "Would write" in str(lossbook.run(dry_run=True).notes) and out.read_text() == "edited"
     assert lossbook.run().computed == 0 and out.read_text().splitlines() == expected
 
 

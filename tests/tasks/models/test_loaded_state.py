@@ -154,7 +154,7 @@ def test_a_template_that_appears_after_the_hashing_is_not_used(project):
     from lossbook.store.folder import Store
 
     Path("alpha/chat_template.jinja").unlink()
-    files = Inputs(Store.find(), project).tokenizer("alpha")
+    files = Inputs(Store.find(), project, {}).tokenizer("alpha")
     Path("alpha/chat_template.jinja").write_text("{{ messages }}")
     with pytest.raises(ChangingFileError, match="appeared during the run"):
         loaded.encoder(files)
