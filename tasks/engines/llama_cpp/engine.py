@@ -43,8 +43,13 @@ class LlamaEngine:
         self._process = process = Process(f"run {name}")
         check_build(build := process.ask("build"))
         self._blas = build["blas"]
-        how = {"settings": dict(settings), "threads": self._threads, "gpu": gpu, "shared": process.shared.fileno()}
-        loaded = process.ask("load", path=str(path), **how)
+        arguments = {
+            "settings": dict(settings),
+            "threads": self._threads,
+            "gpu": gpu,
+            "shared": process.shared.fileno(),
+        }
+        loaded = process.ask("load", path=str(path), **arguments)
         self._parameters = loaded["parameters"]
         self._shared = torch.from_numpy(np.memmap(process.shared, np.float32, "r+", shape=tuple(loaded["shape"])))
 
