@@ -1,19 +1,15 @@
 """`lossbook tokenize` against the `tokenizers` library's batch call, and a calibration edit against `import torch`.
 
-python benchmarks/tokenizing.py [--rounds N] [--megabytes N] [--data FOLDER] [--large] [--against SRC]
+python benchmarks/tokenizing.py [--rounds N] [--megabytes N] [--data FOLDER] [--large]
 
 The text is the Python source on this machine: the standard library, then the installed packages. No file is repeated,
 since repeats flatter a tokenizer that remembers words. --data adds prose, from the .utf8 and .raw files under FOLDER,
 which is repeated to fill the size, in long rows and in short ones.
 --large adds one run on a text file of ten times the size, for its memory.
 These are whole commands, with the server up and an empty store, and the ids must agree.
-
-With --against, it compares the CPU time of reading and tokenizing with that of another checkout's src folder, in each
-format. Rows are ten lines of that text, so that what is checked in every row weighs heavily.
 """
 
 import argparse
-import csv
 import itertools
 import json
 import os
@@ -28,7 +24,6 @@ from huggingface_hub import hf_hub_download
 from measure import Child, Timings, interleave, run_child
 from workbench import lossbook, megabytes, workbench
 
-TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 DOCUMENT_CHARACTERS, SHORT_CHARACTERS = 2_000, 300
 CALIBRATION_CHARACTERS = 11_000_000  # as WikiText-2's training split, which the recipe reads by default
@@ -39,16 +34,6 @@ with open(sys.argv[1], encoding="utf-8") as rows, open("theirs.bin", "wb") as ou
     while texts := [json.loads(row)["text"] for row in itertools.islice(rows, 1000)]:
         for encoding in tokenizer.encode_batch_fast(texts):
             out.write(numpy.array(encoding.ids + [50256], "<u2").tobytes())
-"""
-TIMED = """
-import json, sys, time, lossbook
-tokenizer, store, *files = sys.argv[1:]
-seconds = {}
-for file in files:
-    start = time.process_time()
-    lossbook.tokenize(file, tokenizer, f"{store}-{file}.bin", store=f"{store}-{file}.store", quiet=True)
-    seconds[file] = time.process_time() - start
-print(json.dumps(seconds))
 """
 
 
@@ -62,40 +47,6 @@ def source_text(size: int) -> str:
         if held >= size:
             break
     return "".join(texts)[:size]
-
-
-def write_formats(text: str) -> list[str]:
-    lines = text.replace("\r", "").split("\n")
-    texts = ["\n".join(lines[start : start + 10]) for start in range(0, len(lines), 10)]
-    Path("plain.txt").write_text(text)
-    for file, column in (("named.jsonl", "text"), ("inferred.jsonl", "content")):
-        rows = ({"id": number, column: one, "meta": {"source": "python"}} for number, one in enumerate(texts))
-        Path(file).write_text("".join(json.dumps(row) + "\n" for row in rows))
-    with Path("quoted.csv").open("w", newline="") as table:
-        csv.writer(table).writerows([("id", "text"), *enumerate(texts)])
-    flat = (f"{number}\t{' '.join(one.replace(chr(34), '').split())}\n" for number, one in enumerate(texts))
-    Path("unquoted.tsv").write_text("id\ttext\n" + "".join(flat))
-    return ["plain.txt", "named.jsonl", "inferred.jsonl", "quoted.csv", "unquoted.tsv"]
-
-
-def against(other: Path, text: str, rounds: int) -> None:
-    files = write_formats(text)
-    Path("line.txt").write_text(text[:80])  # pays for the imports and the tokenizer
-    seconds: dict[str, list[dict[str, float]]] = {"ours": [], "theirs": []}
-
-    def run(side: str, env: dict[str, str]) -> None:
-        command = [sys.executable, "-c", TIMED, TOKENIZER, f"{side}{len(seconds[side])}", "line.txt", *files]
-        seconds[side].append(json.loads(run_child(command, env).output))
-
-    sides = {"ours": lambda: run("ours", {}), "theirs": lambda: run("theirs", {"PYTHONPATH": str(other)})}
-    interleave(sides, rounds, warm_up=False)
-    for file in files:
-        if Path(f"ours0-{file}.bin").read_bytes() != Path(f"theirs0-{file}.bin").read_bytes():
-            raise SystemExit(f"the ids of {file} differ")
-        timings = Timings({side: [one[file] for one in runs] for side, runs in seconds.items()}, {})
-        print(
-            f"{file}: same ids, {timings.ratio('ours', 'theirs'):.2f} times their {timings.median('theirs'):.1f} CPU s"
-        )
 
 
 def write_documents(file: str, text: str, size: int, characters: int = DOCUMENT_CHARACTERS) -> None:
@@ -149,14 +100,10 @@ def main() -> None:
     parser.add_argument("--megabytes", type=int, default=40)
     parser.add_argument("--data", type=lambda folder: Path(folder).resolve(), metavar="FOLDER")
     parser.add_argument("--large", action="store_true")
-    parser.add_argument("--against", type=lambda folder: Path(folder).resolve(), metavar="SRC")
     options = parser.parse_args()
     text = source_text(size := options.megabytes * 10**6)
     with workbench():
         lossbook("server", "ui")
-        if options.against:
-            against(options.against, text, options.rounds)
-            return
         Path("gpt2").mkdir()
         for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
             shutil.copyfile(hf_hub_download(GPT2, name), Path("gpt2", name))

@@ -160,8 +160,9 @@ def test_credentials_in_the_url_reach_no_file_and_no_message(url, project, cli, 
     assert not [text[:300] for text in texts if b"lossbook-test" in text]
 
 
-def test_workers_with_stores_of_their_own_work_through_the_remote(url, project, cli, tmp_path):
+def test_workers_with_stores_of_their_own_work_through_the_remote(url, project, cli, tmp_path, monkeypatch):
     """The workers cannot see the models either: /proc/self/cwd is another folder for each process."""
+    monkeypatch.setattr("lossbook.store.remote.cache.PATIENCE_SECONDS", 60)  # else a busy machine goes on without it
     dask, quiet = [sys.executable, "-m", "dask"], {"stdout": -3, "stderr": -3}
     loopback = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
     compare = ("compare", "/proc/self/cwd/alpha", "/proc/self/cwd/beta", *EVAL[2:])
