@@ -243,7 +243,7 @@ def test_sums_only_keeps_documents_and_no_tokens(project, cli):
     assert len(cli.sql("FROM document_nll")) == 12
     assert cli.sql("FROM token_nll") == []
     (full,) = cli.json("eval", "alpha", *DOCUMENTS)["results"]
-    assert {**full, "seconds": 0} == {**lean, "seconds": 0}
+    assert {**full, "seconds": 0, "scored_at": 0} == {**lean, "seconds": 0, "scored_at": 0}
 
 
 def test_trim_vocab_leaves_out_a_padded_heads_extra_logits(project, cli):
