@@ -17,7 +17,7 @@ WITH seen AS (
     SELECT digest, arg_max(body, (run_at, position)) AS body, list_sort(list(DISTINCT body ->> 'name')) AS names,
         min(first_at) AS first_seen
     FROM internal.entries WHERE kind = 'model' GROUP BY digest
-), registered AS (SELECT digest, body, derived_warnings FROM internal.entries WHERE kind = 'registration' AND is_current)
+), registered AS (SELECT digest, body FROM internal.entries WHERE kind = 'registration' AND is_current)
 SELECT
     coalesce(r.body ->> 'name', s.body ->> 'name') AS model,
     digest AS model_digest,
@@ -37,10 +37,7 @@ SELECT
     coalesce(r.body -> 'tags', '{}'::JSON) AS tags,
     s.first_seen,
     nullif(concat_ws(' ', r.body ->> '$.out_of_date.base', r.body ->> '$.out_of_date.calibration'), '') AS out_of_date,
-    list_concat(
-        [coalesce(r.body ->> 'name', s.body ->> 'name') || ': ' || text FOR text IN coalesce(w.texts, [])],
-        from_json(coalesce(r.derived_warnings, '[]'), '["VARCHAR"]')
-    ) AS warnings
+    [coalesce(r.body ->> 'name', s.body ->> 'name') || ': ' || text FOR text IN coalesce(w.texts, [])] AS warnings
 FROM seen s LEFT JOIN registered r USING (digest) LEFT JOIN internal.quantizer_warnings w USING (digest);
 
 CREATE VIEW artifacts AS

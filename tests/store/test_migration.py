@@ -264,7 +264,7 @@ def test_a_wrong_result_of_format_2_stays_with_a_warning_until_a_run_shows_it_to
     for view in ("perplexity", "models"):
         found = {row["model"]: row["warnings"] for row in ask(store, f"FROM {view}")}
         for name, (_, words, is_hit) in WRONG.items():
-            marks = [text for text in found[name] if text.startswith("This may be wrong")]
+            marks = [text for text in found[name] if text.removeprefix(f"{name}: ").startswith("This may be wrong")]
             assert [words in text for text in marks] == [True] * bool(words), name
             assert serves(store, made[name]) is is_hit and (is_hit or is_suspect(made[name])), name
     again = [entry for entry in entries if entry.kind == "score"]
