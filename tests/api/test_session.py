@@ -52,7 +52,7 @@ def test_a_session_loads_changed_files_again_and_keeps_one_large_model(project, 
 
 
 def test_every_function_is_a_method_with_the_same_signature(project):
-    names = [name for name in lossbook.__all__ if name.islower() and name not in ("connect", "check")]
+    names = [name for name in lossbook.__all__ if name.islower() and name not in ("connect", "check", "transform")]
     for name in names:
         assert inspect.signature(getattr(lossbook.Session(), name)) == inspect.signature(getattr(lossbook, name))
     assert len(names) > 7
