@@ -79,6 +79,7 @@ def losses_of(trainer):
         ({"gradient_checkpointing": True, "lora": True}, 2),
     ],
 )
+@pytest.mark.usefixtures("in_ci")
 def test_training_is_the_same_to_the_bit_and_the_figures_are_logged(project, request, settings, every):
     if every:
         request.getfixturevalue("in_ci")
@@ -164,6 +165,7 @@ def test_a_schedule_free_optimizer_is_scored_at_the_trainers_weights_and_trains_
 
 
 @pytest.mark.parametrize("experiment", [None, "search"])
+@pytest.mark.usefixtures("in_ci")
 def test_each_trial_of_a_search_has_its_own_rows(project, monkeypatch, experiment):
     monkeypatch.setattr("transformers.integrations.hp_params", lambda trial: {})  # it asks for optuna
     monkeypatch.setattr(Trainer, "_hp_search_setup", lambda self, trial: setattr(self, "_trial", trial))

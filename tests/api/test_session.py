@@ -22,6 +22,7 @@ def loads(monkeypatch):
     return names
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_session_holds_its_store_the_server_and_its_models(project, loads, monkeypatch):
     before = len(loaded._alive)
     with lossbook.Session("elsewhere") as session:
@@ -38,6 +39,7 @@ def test_a_session_holds_its_store_the_server_and_its_models(project, loads, mon
     assert not (project / ".lossbook").exists()
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_session_loads_changed_files_again_and_keeps_one_large_model(project, loads, monkeypatch):
     monkeypatch.setattr("lossbook.api.session.MAX_MODEL_BYTES", 1000)
     with lossbook.Session() as session:

@@ -97,6 +97,7 @@ def prep(files, project, monkeypatch):
     del sys.modules["prep"], sys.modules["helpers"]
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_its_rows_serve_wherever_data_does_and_are_made_once():
     data, wanted = longer("docs.jsonl", 8), [row for row in docs() if len(row["text"].split()) >= 8]
     assert not Path(".lossbook").exists()

@@ -3,6 +3,8 @@
 import shutil
 from pathlib import Path
 
+import pytest
+
 import lossbook
 
 import tiny
@@ -15,6 +17,7 @@ def put(model, folder):
     shutil.copytree(model, folder)
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_alike_names_from_two_folders_are_told_apart_everywhere(project, cli, monkeypatch):
     monkeypatch.setenv("LOSSBOOK_STORE", str(project / "store"))
     for seed, (folder, model) in enumerate({"exp1": "alpha", "exp2": "beta"}.items()):
@@ -53,6 +56,7 @@ def test_sets_and_token_files_from_two_folders_are_told_apart(project, cli, monk
     ]
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_moved_project_keeps_its_rows_and_a_merged_copy_adds_its_own(project, cli, monkeypatch, tmp_path):
     def score(model):
         put(model, "checkpoint-40")

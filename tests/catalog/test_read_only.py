@@ -45,6 +45,7 @@ def store(monkeypatch, cli):
 
 
 @pytest.mark.parametrize("catalog", ["fresh", "stale", "missing", "of another release"])
+@pytest.mark.usefixtures("in_ci")
 def test_it_answers_as_a_writable_copy_does(store, cli, catalog):
     def answers(*arguments):
         cli("report", "--out", page := Path(f"{len(arguments)}.html"), *arguments)

@@ -39,6 +39,7 @@ def everything(cli, *arguments):
 
 
 @pytest.mark.parametrize("harm", ["delete", "garble", "edit", "stray log", "delete derived"])
+@pytest.mark.usefixtures("in_ci")
 def test_the_catalog_comes_back_with_the_same_rows(store, cli, harm):
     before = everything(cli)
     assert all(before.values())

@@ -51,6 +51,7 @@ def test_sql_without_a_query_lists_the_views_and_needs_no_store(project, cli):
 
 
 @pytest.mark.parametrize("number", [1, 2, 3])
+@pytest.mark.usefixtures("in_ci")
 def test_stored_results_have_a_loss_a_time_a_history_and_their_text(stored, number):
     with lossbook.connect(stored(number)) as connection:
         for view in ("perplexity", "comparisons"):
@@ -64,6 +65,7 @@ def test_stored_results_have_a_loss_a_time_a_history_and_their_text(stored, numb
         assert len(texts) == len(select(connection, "FROM perplexity JOIN document_nll USING (score_id)"))
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_document_text_has_each_document_once_for_each_way_of_reading_it(project, monkeypatch):
     monkeypatch.setattr("lossbook.tasks.tokenization.chunks.CHUNK_CHARACTERS", 100)
     rows = [{"text": f"the cat sat {number % 20}", "title": f"a dog ran {number}"} for number in range(60)]
@@ -76,6 +78,7 @@ def test_document_text_has_each_document_once_for_each_way_of_reading_it(project
         assert lossbook.sql(query) == [{"document": number, "text": row[column]} for number, row in enumerate(rows)]
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_paired_takes_names_and_has_a_row_for_each_setting_that_they_share(project):
     lossbook.evaluate("alpha", "story.txt", length=8)
     pairs = [lossbook.evaluate(["alpha", "beta"], "story.txt", length=length) for length in (16, 32)]

@@ -62,6 +62,7 @@ def test_the_token_table_is_written_once_and_has_every_token(cli, monkeypatch):
         (sums.TokenTable, "add", "summarize"),
     ],
 )
+@pytest.mark.usefixtures("in_ci")
 def test_a_fault_in_any_step_reaches_the_user_and_the_scored_shards_are_kept(cli, monkeypatch, owner, name, missing):
     def fail(number):
         if number > 2:
@@ -77,6 +78,7 @@ def test_a_fault_in_any_step_reaches_the_user_and_the_scored_shards_are_kept(cli
     assert len(written) == steps().count("score") - kept
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_shard_that_is_damaged_under_the_summary_is_made_again(cli, monkeypatch):
     expected = cli.json("eval", "alpha", *DATA, "--store", "sound")["results"][0]
 
@@ -94,6 +96,7 @@ def test_a_shard_that_is_damaged_under_the_summary_is_made_again(cli, monkeypatc
 
 
 @pytest.mark.parametrize("kind", [UnusableModelError, InputError])
+@pytest.mark.usefixtures("in_ci")
 def test_a_model_that_fails_on_the_first_shards_is_tried_once(cli, monkeypatch, kind):
     def fail(_):
         raise kind("It broke.")
@@ -103,6 +106,7 @@ def test_a_model_that_fails_on_the_first_shards_is_tried_once(cli, monkeypatch, 
     assert ("failed in an earlier run" in cli.refuses("eval", "alpha", *DATA)) == (kind is UnusableModelError)
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_references_head_is_loaded_once_for_all_the_tasks(cli, monkeypatch):
     passes = before_each(monkeypatch, Engine, "compare", lambda _: None)
     loads = before_each(monkeypatch, head_file, "load_head", lambda _: None)
@@ -110,6 +114,7 @@ def test_a_references_head_is_loaded_once_for_all_the_tasks(cli, monkeypatch):
     assert len(passes) > 1 and len(loads) == 1
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_head_is_loaded_again_once_its_checkpoint_was_touched(cli, project, monkeypatch):
     before_each(monkeypatch, Engine, "compare", lambda at: at == 1 and (project / "alpha/model.safetensors").touch())
     loads = before_each(monkeypatch, head_file, "load_head", lambda _: None)
@@ -117,6 +122,7 @@ def test_a_head_is_loaded_again_once_its_checkpoint_was_touched(cli, project, mo
     assert len(loads) == 2
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_states_that_a_later_task_finds_damaged_are_made_again(cli, monkeypatch):
     expected = cli.json("compare", "alpha", "beta", *DATA, "--store", "sound")["results"][0]
     cli("compare", "alpha", "alpha", *DATA)

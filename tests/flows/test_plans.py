@@ -84,6 +84,7 @@ def run_as_planned(cli, command):
 
 
 @pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.usefixtures("in_ci")
 def test_what_runs_was_planned_before_and_after_an_edit(project, cli, monkeypatch, command):
     (project / "mix.toml").write_text(RECIPE)
     (project / "lossbook.toml").write_text(PROJECT)

@@ -74,6 +74,7 @@ logging.info("still open")
 """
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_fresh_process_is_as_it_was_after_every_kind_of_call(project):
     environment = {name: value for name, value in os.environ.items() if "TELEMETRY" not in name and "TRACK" not in name}
     ran = subprocess.run([sys.executable, "-c", SCRIPT], env=environment, capture_output=True, text=True, check=False)
@@ -86,6 +87,7 @@ def draws():
 
 
 @pytest.mark.parametrize("caller", ["main", "background"])
+@pytest.mark.usefixtures("in_ci")
 def test_what_another_thread_does_during_a_call_stays(project, monkeypatch, caller):
     loading, changed, drawn = threading.Event(), threading.Event(), []
     handler, logger, real_load = logging.NullHandler(), logging.getLogger("mine"), load._load

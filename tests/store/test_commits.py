@@ -51,6 +51,7 @@ def loud(store, texts):
     return "".join(store.path(record.output).read_text() for record in records)
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_kill_before_any_file_operation_leaves_a_store_that_verifies_and_resumes(tmp_path):
     for moment in range(1, 200):
         root = tmp_path / str(moment)

@@ -56,6 +56,7 @@ def test_a_step_commits_nothing_from_bytes_that_went_bad_before_or_during_its_re
     assert Cache(store, "run").find(call) is None
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_run_makes_again_all_the_damaged_objects_that_it_reads(project, cli):
     compare = ("compare", "alpha", "beta", *EVAL[2:])
     (right,) = cli.json(*compare, "--store", "clean")["results"]
@@ -77,6 +78,7 @@ def test_a_run_makes_again_all_the_damaged_objects_that_it_reads(project, cli):
         (("trace", *EVAL[1:6], "--json"), "trace"),
     ],
 )
+@pytest.mark.usefixtures("in_ci")
 def test_what_is_handed_out_is_checked(project, cli, command, kind):
     def result():
         ran = cli(*command)
@@ -103,6 +105,7 @@ def test_a_calibration_set_keeps_its_ids_whatever_becomes_of_its_file(project, c
     assert lossbook.calibrate("recipe.toml", "alpha").lists() == ids
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_queries_and_reports_never_read_a_damaged_file(project, cli, caplog, monkeypatch):
     monkeypatch.setattr(verify, "SETTLE_SECONDS", -1)
     cli(*EVAL)

@@ -24,6 +24,7 @@ def old_store(tmp_path, monkeypatch):
     shutil.copytree(HERE / "format-1", ".lossbook")
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_it_opens_whole(old_store, cli):
     cli("verify")
     for query, rows in ROWS.items():

@@ -13,6 +13,7 @@ HERE = Path(__file__).parent
 ROWS = json.loads((HERE / "format-3.json").read_text(), parse_float=lambda text: pytest.approx(float(text)))
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_format_3_opens_whole_and_still_hits(tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(HERE / "format-3", ".lossbook")

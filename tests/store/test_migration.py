@@ -119,6 +119,7 @@ def serves(store, record):
     return record.id in {one.id for one in records_of(store, record.action)}
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_kill_at_any_point_is_finished_by_the_next_command_with_the_same_files(tmp_path):
     command = [sys.executable, "-c", KILLS, FIXTURES / "format-1", tmp_path / "store"]
     assert int(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout) > 15
@@ -139,6 +140,7 @@ def test_format_2_keeps_its_records_and_their_hits(tmp_path):
 
 @pytest.mark.parametrize("number", [1, 2])
 @pytest.mark.parametrize("way", ["merge", "pull", "a light pull first"])
+@pytest.mark.usefixtures("in_ci")
 def test_older_files_that_arrive_are_migrated_once_and_their_source_is_left_alone(tmp_path, cli, number, way):
     old, ours = copied(number, tmp_path / "old"), Store(tmp_path / "ours")
     source = old.root if way == "merge" else as_remote(old, tmp_path / "team")
@@ -152,6 +154,7 @@ def test_older_files_that_arrive_are_migrated_once_and_their_source_is_left_alon
     assert [serves(ours, one) for one in all_records(old)] == [serves(old, one) for one in all_records(old)]
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_run_that_was_written_again_is_still_the_same_run_everywhere(tmp_path, cli):
     theirs, ours = copied(1, tmp_path / "theirs"), Store(tmp_path / "ours")
     team = as_remote(theirs, tmp_path / "team")
@@ -191,6 +194,7 @@ def test_rows_of_one_name_from_two_hosts_or_paths_both_stay(tmp_path):
 
 @pytest.mark.parametrize("sign", ["bytes", "damaged/", "a mark"])
 @pytest.mark.parametrize("is_merged", [False, True])
+@pytest.mark.usefixtures("in_ci")
 def test_what_the_first_release_may_have_made_of_a_damaged_object_is_marked(tmp_path, cli, sign, is_merged):
     store = copied(1, tmp_path / "store").create()
     (tokenized,) = (one for one in all_records(store) if one.step == "cut_windows" and "blocks" in str(one.parameters))
@@ -273,6 +277,7 @@ def test_a_wrong_result_of_format_2_stays_with_a_warning_until_a_run_shows_it_to
 
 
 @pytest.mark.parametrize("is_pulled", [False, True])
+@pytest.mark.usefixtures("in_ci")
 def test_an_old_secret_reaches_neither_the_catalog_nor_the_report_nor_a_push(tmp_path, monkeypatch, cli, is_pulled):
     monkeypatch.chdir(tmp_path)
     store, url = copied(2, tmp_path / "store").create(), "s3://key:sesame@bucket/x"

@@ -170,6 +170,7 @@ def test_a_curve_runs_through_its_dots_and_values_and_recipes_stay_text(opened, 
         *(("team", *view) for view in [(360, "light"), (1100, "dark")]),
     ],
 )
+@pytest.mark.usefixtures("in_ci")
 def test_no_labels_collide_and_nothing_runs_off_the_screen(opened, request, store, width, scheme):
     with opened(request.getfixturevalue(store), width, color_scheme=scheme) as page:
         page.evaluate("document.querySelectorAll('details').forEach(details => details.open = true)")

@@ -44,6 +44,7 @@ def page_of(book, **selection):
     return out.read_text(encoding="utf-8")
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_projects_report_has_its_gates_first_its_whole_curve_and_nothing_else(project, cli):
     def run(models, least=-100, status=0):
         Path("lossbook.toml").write_text(PROJECT.format(models, least))
@@ -114,6 +115,7 @@ def test_the_same_bytes_are_one_row_and_one_point_and_have_their_quantizers_warn
     assert len(models_in(section(page, "training"))) == 1
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_tools_log_is_folded_with_its_lines_and_leaves_once_the_model_is_made(tmp_path):
     book = Book(tmp_path)
     book.score("base", losses(2))

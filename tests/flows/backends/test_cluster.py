@@ -60,6 +60,7 @@ def test_separate_workers_give_the_one_process_result_also_when_one_is_killed(pr
     assert_same(cli, row, alone)
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_local_workers_score_and_pass_on_a_clear_error(project, cli, alone):
     (project / "beta" / "config.json").write_text(
         (project / "beta" / "config.json").read_text().replace(": 2,", ": 3,")
@@ -84,6 +85,7 @@ def test_each_local_worker_gets_its_own_gpus_and_share_of_the_cores(workers, gpu
     assert {one["OMP_NUM_THREADS"] for one in found} == {str(12 // workers)}
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_only_this_user_can_join_a_local_cluster_and_it_fails_once_no_worker_is_left(monkeypatch):
     from distributed import Client
 

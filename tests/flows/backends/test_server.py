@@ -42,6 +42,7 @@ def tasks_of_last_run(cli):
     return wait_for(finished)
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_each_computed_step_is_a_task_and_a_wholly_cached_job_is_one(project, cli):
     cli(*EVAL)
     steps = [
@@ -185,6 +186,7 @@ def test_four_first_runs_at_once_share_one_server_that_leaves_by_itself_even_aft
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.usefixtures("in_ci")
 def test_a_signal_stops_the_run_and_keeps_the_finished_shards(project, cli, number):
     (project / "long.txt").write_text(tiny.prose(150_000))
     arguments = ("eval", "alpha", "--data", "long.txt", "--shard-tokens", 2000, "--batch-tokens", 64)

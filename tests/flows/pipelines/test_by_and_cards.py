@@ -108,6 +108,7 @@ def test_bad_options_are_refused_before_a_model_loads(project, cli, monkeypatch,
     assert message in cli.refuses("compare", "alpha", "beta", *options)
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_card_keeps_names_as_text_and_its_command_reproduces_it(project, cli):
     name = "it's $HOME |`` ```<i>[x](y)*\n# z\x1b"
     Path("beta").rename("-b eta")

@@ -161,6 +161,7 @@ def test_another_process_hash_seed_and_worker_count_give_the_same_bytes(mix, cli
         "source = 'many.jsonl'\npacker = 'sampled'\nper_document = true",
     ],
 )
+@pytest.mark.usefixtures("in_ci")
 def test_a_part_tokenizes_only_what_it_needs_and_chunks_change_no_id(project, monkeypatch, tokenized, part):
     texts = [tiny.prose(5 + number % 20, number) for number in range(400)]
     tiny.write_jsonl(project / "many.jsonl", [{"text": text} for text in texts])
@@ -246,6 +247,7 @@ def test_each_tool_gets_the_file_that_it_takes(mix, cli, tokenizer):
     assert len(cli.sql("FROM calibrations")) == 1 and len(cli.sql("FROM calibration_rows")) == 8
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_set_in_python_gives_tensors_lists_a_dataset_and_batches_with_ids_past_uint16(project, tokenizer):
     tokenizer.add_tokens([f"<t{number}>" for number in range(65_600 - len(tokenizer))])
     (project / "wide.txt").write_text(tokenizer.decode([65_599]) * 6)
@@ -322,6 +324,7 @@ def test_eos_stands_in_for_a_missing_bos_and_a_missing_eos_is_refused(project, c
         ("rows = 1", "needs --data"),
     ],
 )
+@pytest.mark.usefixtures("in_ci")
 def test_a_part_that_cannot_be_built_gives_one_message_and_no_file(project, cli, part, message):
     (project / "empty.jsonl").write_text("")
     (project / "odd.bin").write_bytes(b"\1\0\2")

@@ -65,6 +65,7 @@ def test_a_score_names_its_columns_and_repeats_its_notes_when_cached(project, cl
         ),
     ],
 )
+@pytest.mark.usefixtures("in_ci")
 def test_each_result_names_its_columns(project, cli, row, options, columns, printed):
     tiny.write_jsonl(project / "rows.jsonl", [row])
     data = ("--data", "rows.jsonl", "--length", 16, *options)
@@ -85,6 +86,7 @@ def test_the_reference_text_that_spells_out_its_bos_gets_a_note(project, cli, re
         assert "two BOS tokens" in cli("tokenize", data, "--tokenizer", "bos", "--out", out).err
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_conversation_that_the_template_cuts_is_refused_everywhere_or_skipped(project, cli):
     rows = [
         {"messages": CHAT},

@@ -81,6 +81,7 @@ def test_limits_end_with_status_3_also_on_a_hit(project, cli):
 
 
 @pytest.mark.parametrize("protocol", ["strided", "llamacpp", "documents", "rolling", "responses"])
+@pytest.mark.usefixtures("in_ci")
 def test_every_protocol_gives_the_perplexities_of_eval(project, cli, protocol):
     rows = [{"text": tiny.prose(20, n), "prompt": tiny.prose(3, n), "completion": tiny.prose(4, -n)} for n in range(3)]
     data = ("--data", tiny.write_jsonl(project / "rows.jsonl", rows), "--protocol", protocol, "--length", 24)

@@ -74,6 +74,7 @@ def sides(monkeypatch):
         (torch.float32, torch.float16, {}, "float32 float16"),
     ],
 )
+@pytest.mark.usefixtures("in_ci")
 def test_both_sides_get_one_dtype_unless_the_user_decides(on_a_gpu, sides, reference, model, options, expected):
     pair = [one if isinstance(one, str) else in_memory("alpha", one) for one in (reference, model)]
     with pytest.raises(lossbook.InputError, match="far enough"):

@@ -73,6 +73,7 @@ def test_documents_keep_their_rows_columns_and_order(project, cli):
     assert rows[0]["bytes"] == len(spelled["text"])
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_repeat_computes_nothing_and_imports_nothing_heavy(project, cli):
     first = cli.json("eval", "alpha", *DOCUMENTS)
     script = (
@@ -87,6 +88,7 @@ def test_a_repeat_computes_nothing_and_imports_nothing_heavy(project, cli):
     assert "cached" in cli("eval", "alpha", *DOCUMENTS).out
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_names_places_and_batch_size_do_not_matter(project, cli):
     (first,) = cli.json("eval", "alpha", *DOCUMENTS)["results"]
     shutil.move("alpha", "renamed")
@@ -157,6 +159,7 @@ def test_a_dry_run_writes_nothing_and_force_adds_records(project, cli):
 
 
 @pytest.mark.parametrize("kind", ["losses", "token_nll", "tokens"])
+@pytest.mark.usefixtures("in_ci")
 def test_a_deleted_or_cut_file_is_rebuilt(project, cli, kind):
     (first,) = cli.json("eval", "alpha", *DOCUMENTS)["results"]
     (file,) = project.glob(f".lossbook/objects/{kind}/*/*")
@@ -194,6 +197,7 @@ def test_results_do_not_depend_on_shard_size_batch_size_or_padding_side(project,
         assert row["perplexity"] == pytest.approx(first["perplexity"], rel=1e-6)
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_only_the_shards_that_an_edit_touches_are_scored_again(project, cli):
     def tokens_scored(rows, *options):
         tiny.write_jsonl(project / "docs.jsonl", rows)
@@ -230,6 +234,7 @@ def test_out_writes_a_table_or_a_matrix_in_nats_or_bits(project, cli):
 
 
 @pytest.mark.parametrize("protocol", ["blocks", "strided", "llamacpp", "rolling"])
+@pytest.mark.usefixtures("in_ci")
 def test_the_matrix_holds_every_scored_token_of_every_protocol(project, cli, protocol):
     options = ("--protocol", protocol, "--length", 16, "--out", "nll.safetensors")
     (row,) = cli.json("eval", "alpha", "--data", "docs.jsonl", *options)["results"]
@@ -343,6 +348,7 @@ def test_bad_input_gives_one_message_and_no_score(project, cli, arguments, messa
 
 
 @pytest.mark.parametrize("longest", [0, 20])  # in the self-check, and in the first real batch
+@pytest.mark.usefixtures("in_ci")
 def test_a_model_whose_forward_pass_fails_is_freed_before_the_next_loads(project, cli, monkeypatch, as_flow, longest):
     from lossbook.tasks.models import loaded
 

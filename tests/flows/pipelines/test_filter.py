@@ -65,6 +65,7 @@ def test_a_share_is_of_the_scored_rows_rounded_up_and_ties_go_to_the_earlier(per
 @pytest.mark.parametrize(
     ("seed", "protocol", "limit"), [(0, "documents", None), (1, "documents", 14), (2, "responses", 14)]
 )
+@pytest.mark.usefixtures("in_ci")
 def test_empty_and_skipped_rows_never_shift_the_selection(project, request, seed, protocol, limit):
     if seed != 1:
         request.getfixturevalue("in_ci")

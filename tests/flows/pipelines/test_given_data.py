@@ -12,6 +12,7 @@ BOTH = ("--data", "story.txt", "--data", "docs.jsonl", "--length", 16)
 
 
 @pytest.mark.parametrize(("command", "models"), [("eval", ["alpha", "beta"]), ("compare", ["beta"])])
+@pytest.mark.usefixtures("in_ci")
 def test_every_source_is_scored_and_each_model_loads_once(project, cli, monkeypatch, command, models):
     loads, load = [], loaded.module
     monkeypatch.setattr(loaded, "module", lambda model, *rest: loads.append(model.name) or load(model, *rest))

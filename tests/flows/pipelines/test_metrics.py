@@ -20,6 +20,7 @@ def no_model(monkeypatch):
 @pytest.mark.parametrize(
     "protocol", [("blocks", "--length", 16), ("strided", "--length", 16, "--stride", 5), ("rolling", "--length", 7)]
 )
+@pytest.mark.usefixtures("in_ci")
 def test_a_metric_has_the_views_values_and_the_losss_interval_and_loads_no_model(project, cli, no_model, protocol):
     command = ("eval", "alpha", "--data", "docs.jsonl", "--protocol", *protocol)
     cli(*command)
@@ -38,6 +39,7 @@ def test_a_metric_has_the_views_values_and_the_losss_interval_and_loads_no_model
         assert {key: row["metrics"][name][key] for key in plain} == pytest.approx(plain)
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_metric_takes_documents_columns_and_kl_follows_by_and_is_a_gate(project, cli):
     rows = [{"domain": "ab"[n % 2], "size": {"n": n}, "text": tiny.prose(9, n)} for n in range(8)]
     tiny.write_jsonl(project / "docs.jsonl", rows)
@@ -73,6 +75,7 @@ def test_a_metric_takes_documents_columns_and_kl_follows_by_and_is_a_gate(projec
         (("--metric", "a=nll", "--max", "a=nan"), "a number"),
     ],
 )
+@pytest.mark.usefixtures("in_ci")
 def test_a_wrong_metric_is_refused_before_any_model_loads(project, cli, no_model, flags, message):
     no_model()
     assert message in cli.refuses("eval", "alpha", *DOCS, *flags)

@@ -77,6 +77,7 @@ def leftovers():
     return [*Path(".lossbook/tmp").iterdir(), *Path().glob(".*.partial")]
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_the_key_has_the_bytes_of_base_and_script_and_no_paths(quantize, cli):
     assert quantize("--dry-run")["steps"]["computed"] == 1 and not Path("q").exists()
     (row,) = quantize("--tag", "by=me")["results"]
@@ -149,6 +150,7 @@ def test_a_set_that_the_base_cannot_read_is_refused(quantize, cli):
         ("print('98\\nno luck'); sys.exit('No space left on device')", "The disk is full"),
     ],
 )
+@pytest.mark.usefixtures("in_ci")
 def test_a_tool_that_fails_gives_the_end_of_its_log_and_leaves_nothing(quantize, cli, script, said):
     Path("tool.py").write_text(f"import os, sys; out = sys.argv[2]; {script}")
     ran = quantize(how=cli, status=1)
@@ -214,6 +216,7 @@ def test_gc_clears_the_work_folder_of_a_killed_run_and_leaves_a_live_one(quantiz
         assert live.exists() and not dead.exists()
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_project_quantizes_only_with_the_flag_and_scores_outlive_the_weights(quantize, cli):
     write_project()
     assert "lossbook trust" in cli.refuses("run") and not Path("calls").exists()
@@ -238,6 +241,7 @@ def test_a_project_quantizes_only_with_the_flag_and_scores_outlive_the_weights(q
 
 
 @pytest.mark.parametrize("out", ["kept", "deleted", "not asked for"])
+@pytest.mark.usefixtures("in_ci")
 def test_a_tool_that_varies_in_its_last_bits_gives_one_set_of_weights_under_one_name(quantize, cli, out):
     Path("tool.py").write_text(TOOL.replace("data[-4] = ", 'data[-4] = len(open("calls").read()) + 1  # '))
     Path("calls").touch()

@@ -24,6 +24,7 @@ def pairs(rows):
     return [(row["model"].split("-")[1], row["reference"].split("-")[1]) for row in rows]
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_previous_is_the_step_before_in_the_models_own_experiment(run, cli):
     first = lossbook.compare("previous", "other/run/checkpoint-50", "story.txt", limit=1)
     assert first is None
@@ -68,6 +69,7 @@ def test_a_folder_called_best_is_that_folder_and_says_so(run, cli):
     assert "are both step 20" in cli.refuses("compare", "previous", "run/checkpoint-100", *DATA, "--dry-run")
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_limit_holds_for_each_value_against_the_best_and_for_a_first_checkpoint(run, cli):
     data = ("--data", "docs.jsonl", "--protocol", "documents", "--by", "domain")
     (row,) = cli.json("compare", "best", "run/checkpoint-100", *data)["results"]
@@ -78,6 +80,7 @@ def test_a_limit_holds_for_each_value_against_the_best_and_for_a_first_checkpoin
     assert "run/checkpoint-5 on docs.jsonl, where domain is 'b'" in ran.err
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_colleagues_checkpoint_is_no_reference_and_their_set_hides_no_recipe(run, cli, monkeypatch):
     home = Path.cwd()
     shutil.copytree("beta", "theirs/run/checkpoint-10")
@@ -93,6 +96,7 @@ def test_a_colleagues_checkpoint_is_no_reference_and_their_set_hides_no_recipe(r
     assert "The recipe concat needs --data" in cli.refuses("quantize", "alpha", *tool, "--calibration", "concat")
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_best_checkpoint_that_was_deleted_is_not_passed_over_once_the_data_changes(run, cli):
     gate = ("compare", "best", "run/checkpoint-100", "--data", "story.txt", "--max-kl", 0)
     cli(*gate, status=3)

@@ -2,6 +2,7 @@
 
 import shutil
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -10,6 +11,7 @@ import lossbook
 import tiny
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_warning_is_in_its_own_rows_on_a_cached_run_too(project, cli):
     extra = {"v_head.summary.weight": torch.zeros(1, 32)}
     save_file(load_file("alpha/model.safetensors") | extra, "alpha/model.safetensors", {"format": "pt"})

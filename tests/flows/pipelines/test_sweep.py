@@ -62,6 +62,7 @@ def verdicts(rows):
     return {(row["scheme"], row["recipe"]): (row["seeds"], row["verdict"]) for row in rows}
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_sweep_ranks_the_recipes_of_each_scheme_and_a_second_run_computes_nothing(sweep, cli):
     assert not sweep("--dry-run")["results"] and not Path("calls").exists()
     rows = sweep()["results"]
@@ -105,6 +106,7 @@ def test_a_recipe_that_no_seed_changes_counts_as_one_seed(sweep):
     assert "only 1 different set" in rows[1]["warnings"][0] and calls() == 3
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_failed_cell_stops_no_other_and_is_all_that_the_next_run_computes(sweep, cli):
     Path("broken").write_text("2")
     rows = sweep("--seeds", 2, "--max-kl", 9, status=1)["results"]
@@ -115,6 +117,7 @@ def test_a_failed_cell_stops_no_other_and_is_all_that_the_next_run_computes(swee
     assert not cli.sql("FROM failures")
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_no_recipe_is_the_best_while_another_has_failed_but_one_that_cannot_exist_is_no_rival(sweep, cli):
     write_recipe("long.toml", rows=9999, packer="blocks")
     ran = sweep("--json", recipes=["good.toml", "poor.toml", "none"], how=cli, status=2)
@@ -123,6 +126,7 @@ def test_no_recipe_is_the_best_while_another_has_failed_but_one_that_cannot_exis
     assert row["verdict"] == "no clear difference" and "no result for long.toml" in row["warnings"][0]
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_dropped_weights_keep_their_scores_and_are_made_again_for_a_new_one(sweep):
     options = {"recipes": ["good.toml"], "schemes": ["fine", "coarse"]}
     rows = sweep("--drop-weights", **options)["results"]
@@ -139,6 +143,7 @@ def test_a_scheme_that_takes_no_calibration_is_made_once(sweep):
     assert {row["verdict"] for row in rows} == {"no clear difference"} and "no calibration" in rows[1]["warnings"][0]
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_limit_holds_for_every_model_and_an_overlap_reaches_the_row(sweep, cli):
     write_recipe("good.toml", source="story.txt")
     (row,) = sweep("--max-kl", 0, recipes=["good.toml"], status=3)["results"]
@@ -174,6 +179,7 @@ def test_a_wrong_grid_is_refused_before_any_work(sweep, cli, more, recipe, messa
     assert message in sweep(*more, recipes=[recipe], how=cli.refuses) and not Path("calls").exists()
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_sweep_is_a_hit_through_a_remote_that_has_no_weights(sweep, cli):
     first = sweep("--seeds", 2, "--remote", "team", "--upload", recipes=["good.toml"])
     made = calls()
@@ -188,6 +194,7 @@ def test_a_sweep_is_a_hit_through_a_remote_that_has_no_weights(sweep, cli):
         assert cli.sql(query, "--store", "laptop") == cli.sql(query)
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_the_public_flows_of_sweep_quantize_and_filter_do_what_their_commands_do(sweep, as_flow, cli):
     from lossbook.flows import filter_flow, local_server, quantize_flow, sweep_flow
 

@@ -52,6 +52,7 @@ def test_a_hit_fetches_only_its_sums_and_the_rest_comes_when_it_is_needed(team, 
         assert cli.json(*EVAL, *NEW, *TEAM, *more)["steps"]["computed"] == 0
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_light_pull_gives_the_leaderboard_and_a_later_pull_the_rest(team, cli, project):
     assert cli.json("pull", "team", *NEW, "--light")["left_out"]
     for query in (
@@ -101,6 +102,7 @@ def test_an_upload_is_a_choice_and_rows_from_two_machines_stay_apart(team, cli, 
 
 
 @pytest.mark.parametrize("emptied", ["", "objects", "records", "runs"])
+@pytest.mark.usefixtures("in_ci")
 def test_an_upload_sends_what_an_emptied_remote_lacks(team, cli, no_model, emptied):
     def held():
         return {folder: len(list(Path("own", folder).rglob("*.*"))) for folder in ("objects", "records", "runs")}

@@ -112,6 +112,7 @@ def test_token_files_that_do_not_fit_are_refused(project, cli):
 
 
 @pytest.mark.parametrize("suffix", [".parquet", ".safetensors"])
+@pytest.mark.usefixtures("in_ci")
 def test_supervised_files_hold_the_labels_that_eval_scores(project, cli, tokenizer, suffix):
     long = tiny.prose(60)
     replies = [("cat", 1.0), ("dog", 0.0), (long, 1.0), (long, 1.0), ("big red tree", -1.0)]

@@ -56,6 +56,7 @@ def test_the_same_ids_are_one_score_in_every_layout(cli):
     assert "no documents" in cli.refuses("eval", "alpha", "--data", "llmc.bin", "--protocol", "documents")
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_packed_documents_do_not_see_each_other_and_only_their_masks_count(cli):
     tiny.write_jsonl(Path("packed.jsonl"), [PACKED])
     write_dolma("input_ids", DOCUMENTS)
@@ -97,6 +98,7 @@ def test_calibration_overlap_and_decode_take_the_ids_and_the_documents(cli):
     assert texts == tiny.make_tokenizer().batch_decode(DOCUMENTS)
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_full_hit_on_token_ids_imports_nothing_heavy(cli):
     np.save("rows.npy", [IDS])
     write_megatron("corpus", [[IDS]])

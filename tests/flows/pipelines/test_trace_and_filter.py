@@ -11,6 +11,7 @@ CHAT = [{"role": "user", "content": "the cat"}, {"role": "assistant", "content":
 
 
 @pytest.mark.parametrize("protocol", ["blocks", "strided", "llamacpp", "documents", "rolling", "responses"])
+@pytest.mark.usefixtures("in_ci")
 def test_a_trace_shows_the_tokens_and_losses_of_eval_and_the_models_own_loss(project, cli, protocol):
     tiny.write_jsonl(project / "rows.jsonl", [{"text": tiny.prose(60, n), "messages": CHAT} for n in range(2)])
     data = ("alpha", "--data", "rows.jsonl", "--protocol", protocol)

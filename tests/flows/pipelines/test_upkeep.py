@@ -19,6 +19,7 @@ def garble(path):
     path.write_bytes(content)
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_verify_names_damage_once_and_the_next_run_rebuilds_it(project, cli):
     (before,) = cli.json(*EVAL)["results"]
     assert "none damaged" in cli("verify").out
@@ -37,6 +38,7 @@ def test_verify_names_damage_once_and_the_next_run_rebuilds_it(project, cli):
     cli("verify")
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_gc_keeps_scores_and_lineage_and_nothing_is_rebuilt_until_it_is_needed(project, cli):
     cli(*COMPARE)
     views = ("perplexity", "comparisons", "document_nll", "lineage", "token_nll", "token_kl")
@@ -59,6 +61,7 @@ def test_gc_keeps_scores_and_lineage_and_nothing_is_rebuilt_until_it_is_needed(p
     assert "as in 30d" in cli.refuses("gc", "--older-than", "soon")
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_merge_brings_results_that_then_hit_and_can_be_repeated(project, cli):
     cli(*EVAL)
     cli("eval", "beta", *EVAL[2:], "--store", "rented")

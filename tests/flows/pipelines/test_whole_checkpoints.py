@@ -61,6 +61,7 @@ def test_a_scaled_context_allows_longer_windows_and_leaves_the_default(project, 
     assert "which is 256" in cli.refuses("eval", "alpha", *STORY, "--length", "257")
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_gguf_with_scaled_rope_and_a_padded_vocabulary_equals_its_original(project, cli, monkeypatch):
     tokenizer = AutoTokenizer.from_pretrained("alpha")
     tiny.make_model(project / "padded", tokenizer=tokenizer, vocab_size=len(tokenizer) + 30, rope_parameters=LINEAR)
@@ -75,6 +76,7 @@ def test_a_gguf_with_scaled_rope_and_a_padded_vocabulary_equals_its_original(pro
     assert cli.sql("SELECT bits_per_weight FROM models WHERE model = 'padded.gguf'") == [{"bits_per_weight": 32}]
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_padding_does_not_distort_the_divergence(project, cli):
     tokenizer = AutoTokenizer.from_pretrained("alpha")
     for seed, name in enumerate("ab"):

@@ -47,6 +47,7 @@ def diverged(project):
     write()
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_failed_gate_is_on_record_until_it_is_accepted_and_new_weights_or_limits_are_judged_afresh(diverged, cli):
     ran = cli("run", status=3)
     assert "lossbook accept run/checkpoint-2 --reason" in ran.err
@@ -103,6 +104,7 @@ def test_each_value_of_a_column_has_its_own_row(diverged, cli):
 
 
 @pytest.mark.parametrize("fault", ["nan", "cut short"])
+@pytest.mark.usefixtures("in_ci")
 def test_a_model_that_cannot_be_scored_can_be_accepted_and_is_then_no_reference(project, cli, fault):
     for step in (1, 2, 3):
         checkpoint(step, 0.01)
@@ -129,6 +131,7 @@ def test_accepting_a_reference_spares_no_other_model_its_limit(project, cli):
     cli(*gate, status=2)
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_an_acceptance_travels_through_a_remote_with_its_reason(diverged, cli):
     cli("run", status=3)
     cli("accept", "run/checkpoint-2", "--reason", "known")

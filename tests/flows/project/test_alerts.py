@@ -115,6 +115,7 @@ def test_a_failure_is_told_once_and_so_is_its_end(hook, mail, cli, home):
     assert_no_secret(".", home)
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_message_that_was_not_delivered_goes_with_the_next_run(hook, cli, monkeypatch):
     monkeypatch.setattr(alerts, "PATIENCE_SECONDS", 2)
     checkpoint("checkpoint-2", 1.0)
@@ -130,6 +131,7 @@ def test_a_message_that_was_not_delivered_goes_with_the_next_run(hook, cli, monk
     assert "run/checkpoint-2 on story" in message and message.endswith(alerts.ALL_WELL)
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_failure_is_not_told_again_after_a_run_that_could_not_judge_it(hook, cli):
     checkpoint("checkpoint-2", 1.0)
     cli("run", "--notify", hook.url, status=3)
@@ -140,6 +142,7 @@ def test_a_failure_is_not_told_again_after_a_run_that_could_not_judge_it(hook, c
     assert len(hook.messages) == 2 and "story.txt" in hook.messages[1]
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_new_failure_is_told_first_among_many_old_ones_of_the_same_result(hook, cli):
     tiny.write_jsonl(Path("groups.jsonl"), [{"group": str(seed), "text": tiny.prose(5, seed)} for seed in range(25)])
     text = 'datasets.d = "groups.jsonl"\nmodels.a = "alpha"\nmetrics.top1 = "top_correct"\n'

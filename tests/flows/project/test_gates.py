@@ -71,6 +71,7 @@ def test_a_figure_that_is_no_number_meets_no_limit(figure):
     assert [one["passed"] for one, _ in _outcomes({"max_kl": 1, "max_increase": 1}, totals, {})] == [False, False]
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_model_that_always_fails_is_named_and_not_loaded_again_until_something_changes(project, cli, loads):
     cause = "not finite"
     shutil.copytree("beta", "sound")

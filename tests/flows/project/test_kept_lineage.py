@@ -37,6 +37,7 @@ def first(project, cli):
     return row
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_an_unchanged_model_keeps_its_set_and_its_warning_and_new_weights_get_the_new_set(project, cli, first):
     (project / "leak.txt").write_text(" ".join(f"x{number}" for number in range(2000)))
     for _ in range(2):

@@ -32,6 +32,7 @@ def write(project, text, **options):
     (project / "lossbook.toml").write_text(text, **options)
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_a_run_does_everything_once_and_a_new_checkpoint_alone_is_scored(project, cli, monkeypatch):
     loads, load = [], loaded.module
     monkeypatch.setattr(loaded, "module", lambda model, *rest: loads.append(model.name) or load(model, *rest))

@@ -17,6 +17,7 @@ def shared_store(tmp_path_factory):
 
 
 @pytest.mark.parametrize("recipe", ["exl2", "exl2-measure", "concat", "awq", "gptq"])
+@pytest.mark.usefixtures("in_ci")
 def test_a_built_in_recipe_gives_the_ids_of_the_original(
     recipe, reference_data, shared_store, tmp_path, monkeypatch, cli
 ):

@@ -89,6 +89,7 @@ def test_each_method_that_is_accepted_gives_the_trained_model(tmp_path, monkeypa
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("in_ci")
 def test_a_lora_of_any_accepted_kind_gives_the_trained_model(tmp_path, monkeypatch, settings):
     assert_loads_as(trained(tmp_path, build(attention_bias=True), **settings), tmp_path, monkeypatch)
 

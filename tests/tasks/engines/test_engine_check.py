@@ -108,6 +108,7 @@ sys.exit(pytest.main("-q -p no:cacheprovider tests/tasks/engines/test_engine_gpu
 ALWAYS_THERE = {"filelock", "huggingface_hub", "jinja2", "numpy", "safetensors", "tokenizers", "torch", "transformers"}
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_the_gpu_benchmark_and_tests_need_only_torch_transformers_and_the_checkout():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     absent = {line.partition(">")[0] for line in declared} - ALWAYS_THERE | {"hypothesis", "peft"}

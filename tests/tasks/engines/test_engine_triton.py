@@ -28,6 +28,7 @@ def run_cases(mode, **env):
 
 
 @needs_triton
+@pytest.mark.usefixtures("in_ci")
 def test_the_kernel_equals_float64_on_awkward_shapes():
     run_cases("interpret", TRITON_INTERPRET="1")
 

@@ -121,6 +121,7 @@ def test_autocast_is_keyed_for_a_model_in_memory_and_reaches_no_other(project):
 
 @pytest.mark.parametrize("restored", ["during the load", "afterwards"])
 @pytest.mark.parametrize("name", ["tokenizer.json", "model.safetensors"])
+@pytest.mark.usefixtures("in_ci")
 def test_files_that_change_as_they_load_are_not_used(project, monkeypatch, name, restored):
     right = lossbook.evaluate("alpha", "story.txt", store="clean").nll_sum
     tiny.make_tokenizer(seed=5, size=300).save_pretrained("beta")

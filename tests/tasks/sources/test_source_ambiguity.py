@@ -287,6 +287,7 @@ def outcome(path):
 
 @settings(max_examples=300)
 @given(GRIDS, st.sampled_from(",;\t"), st.booleans(), st.data())
+@pytest.mark.usefixtures("in_ci")
 def test_no_cell_of_a_table_changes_unnoticed(tmp_path, grid, separator, quoted, data):
     def saved(rows):
         out = io.StringIO()
@@ -337,6 +338,7 @@ def test_no_cell_of_a_json_row_changes_unnoticed(tmp_path, rows, data):
     assert after is None or after != before
 
 
+@pytest.mark.usefixtures("in_ci")
 def test_commands_take_the_table_options_and_repeat_their_notes_on_a_hit(project, cli):
     put(project / "in/a.tsv", '1\t"the cat\n2\t=a dog"\n')
     put(project / "in/README.md", "Reviews.")

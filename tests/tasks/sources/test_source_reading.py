@@ -262,6 +262,7 @@ def test_a_file_that_cannot_be_read_whole_is_refused_even_with_skip_bad(tmp_path
     ],
     ids=lambda value: repr(value[:12]),
 )
+@pytest.mark.usefixtures("in_ci")
 def test_a_small_file_that_unpacks_to_gigabytes_is_refused_at_the_limit(tmp_path, name, start, filler):
     path = put(tmp_path / name, zstd(start) + zstd(filler * ((1 << 20) // len(filler))) * 10_000)
     with pytest.raises(InputError, match="limit"):

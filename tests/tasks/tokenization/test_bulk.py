@@ -65,6 +65,7 @@ def edge_cases(encoder, count):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.usefixtures("in_ci")
 def test_a_tested_tokenizer_goes_through_fastokens_with_the_same_ids_and_sizes(name, monkeypatch):
     encoder = encoder_for(name)
     texts = edge_cases(encoder, 200)

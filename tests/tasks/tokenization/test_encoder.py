@@ -144,6 +144,7 @@ def test_a_tokenizer_that_cannot_load_is_named_with_the_remedy(tmp_path, files, 
 
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M"])
+@pytest.mark.usefixtures("in_ci")
 def test_real_tokenizers_are_cuttable_and_exact(name, reference_data):
     encoder = Encoder(AutoTokenizer.from_pretrained(name))
     text = "".join(file.read_text()[:15_000] for file in sorted((reference_data / "exl2").iterdir()))

@@ -73,6 +73,7 @@ def test_documents_have_the_ids_of_one_call_and_all_their_bytes(name, text, plai
 @pytest.mark.parametrize("name", CUTTABLE)
 @settings(max_examples=10)
 @given(text=nasty_text, plain=st.booleans())
+@pytest.mark.usefixtures("in_ci")
 def test_the_chunks_of_a_stream_have_the_ids_of_one_call(name, text, plain):
     encoder = encoder_of(name)
     text = f"{text} the cat{text[::-1]}a b{text[:9]}"
@@ -82,6 +83,7 @@ def test_the_chunks_of_a_stream_have_the_ids_of_one_call(name, text, plain):
 
 
 @pytest.mark.parametrize("name", ZOO)
+@pytest.mark.usefixtures("in_ci")
 def test_no_pair_of_awkward_neighbours_changes_the_ids(name, monkeypatch):
     monkeypatch.setattr(words, "ROUND_CHARACTERS", 10_000)
     monkeypatch.setattr(split_points, "REACH", 1)

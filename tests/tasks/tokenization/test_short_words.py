@@ -27,6 +27,7 @@ def without_a_byte():
 
 
 @pytest.mark.parametrize("name", [*SHORT, "without a byte"])
+@pytest.mark.usefixtures("in_ci")
 def test_short_words_change_neither_ids_nor_sizes(name, monkeypatch):
     encoder = encoder_of(name) if name in SHORT else without_a_byte()
     short = encoder.encode_batch(TEXTS)

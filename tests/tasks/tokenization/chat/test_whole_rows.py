@@ -393,6 +393,7 @@ def cells(value):
     ],
     ids=range(8),
 )
+@pytest.mark.usefixtures("in_ci")
 def test_no_cell_can_change_without_changing_the_tokens_or_being_refused_or_noted(template):
     draw, encoder, compared = random.Random(12), chat_encoder(template), 0
 
