@@ -3,8 +3,6 @@
 import json
 from typing import Any
 
-from tokenizers import Tokenizer
-
 Stage = dict[str, Any]
 
 
@@ -15,6 +13,8 @@ def stages_of(component: Any) -> list[Stage]:
 
 def normalizer_of(stage: Stage) -> Any:
     """One normalizer step that can be run alone."""
+    from tokenizers import Tokenizer  # a cached run does without it
+
     model = {"type": "BPE", "vocab": {}, "merges": []}
     return Tokenizer.from_str(json.dumps({"normalizer": stage, "model": model})).normalizer
 
