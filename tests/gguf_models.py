@@ -34,6 +34,8 @@ def keys_of(config):
     }
     if config.model_type == "llama":
         keys |= {"vocab_size": config.vocab_size, "rope.dimension_count": width}
+    if config.model_type == "granite":
+        keys |= {"attention.scale": config.attention_multiplier, "logit_scale": config.logits_scaling}
     if rope["rope_type"] in ("linear", "yarn"):
         keys |= {
             "rope.scaling.type": rope["rope_type"],
@@ -51,7 +53,7 @@ def tensors_of(model, architecture):
     names = gguf.get_tensor_name_map(kind, config.num_hidden_layers)
     for name, weight in model.named_parameters():
         weight = weight.detach()
-        if architecture == "llama" and ("q_proj" in name or "k_proj" in name):
+        if architecture in ("llama", "granite") and ("q_proj" in name or "k_proj" in name):
             weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
         if architecture.startswith("gemma") and name.endswith("norm.weight"):
             weight = weight + 1

@@ -1,6 +1,8 @@
 import contextlib
 import math
 import re
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import gguf
@@ -19,6 +21,7 @@ from lossbook.tasks.engines.transformers.gguf.weights import state_dict
 from lossbook.tasks.engines.transformers.load import load_model
 from lossbook.tasks.models.locate import locate_model
 
+import tiny
 from gguf_models import write_gguf
 
 SHORT = {"original_max_position_embeddings": 16}
@@ -46,6 +49,7 @@ CASES = {
     "dynamic": ("llama", rope("dynamic", factor=2.0), True),
     "biases": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}, False),
     "mixtral": ("mixtral", {"head_dim": 8}, False),
+    "granite": ("granite", {"head_dim": 8}, False),
     "qwen2": ("qwen2", {}, True),
     "qwen2 yarn": ("qwen2", rope("yarn", factor=4.0, **SHORT), False),
     "qwen3": ("qwen3", {"head_dim": 16}, True),
@@ -71,6 +75,39 @@ def test_an_f32_file_is_its_original(tmp_path, family, settings, right_before):
     path = write_gguf(tmp_path / "tiny.gguf", original)
     assert largest_kl(original, load(path)) < 1e-6
     assert locate_model(path.name, base=tmp_path).accounted is right_before
+
+
+def test_a_granite_4_from_the_converter_is_its_original(tmp_path, converter):
+    from sentencepiece import SentencePieceTrainer
+
+    scales = {"attention_multiplier": 0.2, "embedding_multiplier": 3, "residual_multiplier": 0.6, "logits_scaling": 2}
+    dense = {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 48, "mamba_n_heads": 4}
+    attention = {"layer_types": ["attention"] * 2, "position_embedding_type": "rope", "attention_bias": True}
+    original = build("granitemoehybrid", tie_word_embeddings=True, **scales, **dense, **attention, **rope("default"))
+    original.save_pretrained(tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text().replace("full_attention", "attention"))  # as on the Hub
+
+    # The converter knows no tiny BPE tokenizer.
+    lines = iter(tiny.prose(200).splitlines())
+    SentencePieceTrainer.train(sentence_iterator=lines, model_prefix=tmp_path / "tokenizer", model_type="char")
+    arguments = [tmp_path, "--outtype", "f32", "--outfile", tmp_path / "tiny.gguf"]
+    subprocess.run([sys.executable, converter, *arguments], check=True)
+    assert largest_kl(original, load(tmp_path / "tiny.gguf")) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"rope.scaling.finetuned": False}, "rope.scaling.finetuned = False"),
+        ({"attention.head_count_kv": [2, 0]}, "differ from layer to layer"),
+        ({"expert_count": 4}, "expert_count = 4"),
+        ({"logit_scale": None}, "lacks the key granite.logit_scale"),
+    ],
+)
+def test_a_granite_that_would_be_another_model_is_refused(tmp_path, keys, message):
+    with pytest.raises(InputError, match=message):
+        load(write_gguf(tmp_path / "tiny.gguf", build("granite", head_dim=8), keys=keys))
 
 
 def test_scaled_frequencies_last_through_the_engines_shortcuts(tmp_path):

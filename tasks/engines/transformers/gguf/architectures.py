@@ -20,6 +20,8 @@ class Architecture:
     """What transformers takes whatever the file says, if it does not read `rope.freq_base`."""
     rotary_share: float | None = None
     """Where RoPE may turn only a part of each head: the part that transformers takes whatever the file says."""
+    has_reader: bool = True
+    """Whether transformers reads any of its keys. If not, `settings.py` gives the whole config."""
 
 
 COMMON_KEYS = (
@@ -69,11 +71,17 @@ _QWEN35_KEYS = (
 )
 _EXPERT_KEYS = "expert_count expert_used_count expert_feed_forward_length"
 _EXPERT_WIDTH = {"expert_feed_forward_length": "moe_intermediate_size"}
+_LLAMA = f"{_DENSE} {_QKV_BIASES} attn_output+ ffn_gate+ ffn_up+ ffn_down+ rope_freqs"
+# The converter writes these for a Granite 4 without Mamba layers or experts too, and llama.cpp passes over them.
+_IDLE_IN_GRANITE = f"{_SSM_KEYS} ssm.group_count expert_shared_feed_forward_length"
 
+LIKE_LLAMA = ("llama", "granite")  # in their optional biases, and in the order of q's and k's rows
 ARCHITECTURES = {
-    "llama": Architecture(
-        tensors=f"{_DENSE} {_QKV_BIASES} attn_output+ ffn_gate+ ffn_up+ ffn_down+ rope_freqs {_LONG_ROPE} " + _EXPERTS,
-        keys="expert_count expert_used_count",
+    "llama": Architecture(tensors=f"{_LLAMA} {_LONG_ROPE} {_EXPERTS}", keys="expert_count expert_used_count"),
+    "granite": Architecture(
+        tensors=_LLAMA,
+        keys=f"attention.scale embedding_scale residual_scale logit_scale {_IDLE_IN_GRANITE}",
+        has_reader=False,
     ),
     "qwen2": Architecture(tensors=f"{_DENSE} {_QKV_BIASES}"),
     "qwen3": Architecture(tensors=f"{_DENSE} {_QK_NORMS}"),

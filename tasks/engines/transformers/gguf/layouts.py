@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from lossbook.tasks.engines.transformers.gguf.architectures import LIKE_LLAMA
 from lossbook.tasks.engines.transformers.gguf.settings import layer_and_part
 
 # The converter adds 1 to these norms' weights, where transformers adds it in the forward pass.
@@ -17,7 +18,7 @@ def restored(tensor: torch.Tensor, name: str, architecture: str, config: Any) ->
         return tensor - 1
     if part == "ssm_a":
         tensor = torch.log(-tensor)
-    if architecture == "llama" and part in ("attn_q", "attn_k"):  # RoPE's pairs are side by side in the file
+    if architecture in LIKE_LLAMA and part in ("attn_q", "attn_k"):  # RoPE's pairs are side by side in the file
         return _swapped(tensor, -1, config.head_dim // 2, 2, 1)
     if architecture == "bloom" and part == "attn_qkv":
         return _swapped(tensor, 1, 3, config.n_head, -1)

@@ -14,6 +14,7 @@ from lossbook.store.errors import InputError
 from lossbook.tasks.engines.checkpoint import Checkpoint
 from lossbook.tasks.engines.gguf_reader import Reader
 from lossbook.tasks.engines.scorer import UnusableModelError
+from lossbook.tasks.engines.transformers.gguf.architectures import ARCHITECTURES
 from lossbook.tasks.engines.transformers.gguf.settings import Settings, UnsupportedError, settings_of
 from lossbook.tasks.engines.transformers.gguf.weights import state_dict, values_of
 
@@ -47,10 +48,11 @@ def read_model(checkpoint: Checkpoint, dtype: torch.dtype, limit: int | None) ->
     try:
         found = settings_of(values, list(tensors))
         _require_memory(checkpoint, [tensor.n_elements for tensor in reader.tensors], dtype, limit)
-        config = _config(path, found, tensors)
+        architecture = values["general.architecture"]
+        config = _config(path, architecture, found, tensors)
         with torch.device("meta"):
             empty = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config))
-        state = state_dict(reader.tensors, values["general.architecture"], empty, dtype)
+        state = state_dict(reader.tensors, architecture, empty, dtype)
     except UnsupportedError as error:
         raise UnusableModelError(
             f"{checkpoint.name} {error}, so it would be scored as another model. "
@@ -60,8 +62,10 @@ def read_model(checkpoint: Checkpoint, dtype: torch.dtype, limit: int | None) ->
     return GgufModel(type(empty), config, state, values_of(divisors) if divisors else None)
 
 
-def _config(path: Path, found: Settings, tensors: dict[str, Any]) -> Any:
-    config, _ = transformers.PreTrainedConfig.get_config_dict(str(path.parent), gguf_file=str(path))
+def _config(path: Path, architecture: str, found: Settings, tensors: dict[str, Any]) -> Any:
+    config: dict[str, Any] = {}
+    if ARCHITECTURES[architecture].has_reader:
+        config, _ = transformers.PreTrainedConfig.get_config_dict(str(path.parent), gguf_file=str(path))
     config |= found.config
     tables = {"token_embd.weight": "vocab_size", "per_layer_token_embd.weight": "vocab_size_per_layer_input"}
     config |= {field: int(tensors[name].shape[1]) for name, field in tables.items() if name in tensors}

@@ -10,6 +10,7 @@ from lossbook.tasks.engines.transformers.extras import TOWER, extra_kind, extras
 from lossbook.tasks.engines.transformers.gguf.architectures import (
     ARCHITECTURES,
     COMMON_KEYS,
+    LIKE_LLAMA,
     NEUTRAL,
     ROPE_KEYS,
     Architecture,
@@ -152,8 +153,10 @@ def _scaling(keys: Mapping[str, Any], tensors: Sequence[str]) -> dict[str, Any]:
 
 
 def _particulars(found: Settings, name: str, keys: Mapping[str, Any], tensors: Sequence[str]) -> None:
-    if name == "llama":
-        if experts := keys.get("expert_count"):
+    if name in LIKE_LLAMA:
+        if name == "granite":
+            _granite(found, keys)
+        elif experts := keys.get("expert_count"):
             found.apply("model_type", "mixtral", "llama")
             found.config |= {"num_local_experts": experts, "num_experts_per_tok": keys["expert_used_count"]}
         for setting, part in (("attention_bias", ".attn_"), ("mlp_bias", ".ffn_")):
@@ -180,6 +183,28 @@ def _particulars(found: Settings, name: str, keys: Mapping[str, Any], tensors: S
     elif recurrent := keys.get("attention.recurrent_layers"):
         layers = keys["block_count"] - keys.get("nextn_predict_layers", 0)
         found.config["layer_types"] = ["linear_attention" if one else "full_attention" for one in recurrent[:layers]]
+
+
+def _granite(found: Settings, keys: Mapping[str, Any]) -> None:
+    """llama.cpp takes a scale of 0 for none."""
+    _require(keys, "rope.scaling.finetuned", True)  # for Granite, whether there is RoPE at all
+    heads = keys.get("attention.head_count_kv", keys["attention.head_count"])
+    (heads,) = set(heads) if isinstance(heads, list) else [heads]
+    found.corrected = True
+    found.config |= {
+        "model_type": "granite",
+        "max_position_embeddings": keys["context_length"],
+        "num_hidden_layers": keys["block_count"],
+        "hidden_size": keys["embedding_length"],
+        "intermediate_size": int(keys["feed_forward_length"]),
+        "num_attention_heads": int(keys["attention.head_count"]),
+        "num_key_value_heads": heads,
+        "rms_norm_eps": keys["attention.layer_norm_rms_epsilon"],
+        "attention_multiplier": keys.get("attention.scale") or _head_width(keys) ** -0.5,
+        "embedding_multiplier": keys.get("embedding_scale") or 1.0,
+        "residual_multiplier": keys.get("residual_scale") or 1.0,
+        "logits_scaling": keys["logit_scale"],
+    }
 
 
 def _gemma(found: Settings, keys: Mapping[str, Any], generation: int) -> None:

@@ -11,6 +11,7 @@ import gguf
 import torch
 
 from lossbook.tasks.engines.transformers.extras import TOWER, extra_kind
+from lossbook.tasks.engines.transformers.gguf.architectures import LIKE_LLAMA
 from lossbook.tasks.engines.transformers.gguf.layouts import restored
 from lossbook.tasks.engines.transformers.gguf.settings import layer_and_part, refuse_tensors
 
@@ -49,7 +50,7 @@ def state_dict(
             tensor = tensor.reshape(shape)
         state[places[name]] = tensor.to(dtype).contiguous()
     refuse_tensors(unplaced)
-    if architecture == "llama":  # Each bias is optional in llama.cpp, and transformers has all of a block's or none.
+    if architecture in LIKE_LLAMA:  # Each bias is optional there, and transformers has all of a block's or none.
         absent = (name for name in shapes if name.endswith(".bias") and name not in state)
         state |= {name: torch.zeros(shapes[name], dtype=dtype) for name in absent}
     return state
