@@ -1,22 +1,48 @@
 """One quantized model, from its set to the file or folder at `--out`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from lossbook.flows.inputs import text_of
-from lossbook.flows.options.groups import Spec
+from lossbook.flows.inputs import Inputs, text_of
+from lossbook.flows.options.groups import ReadOptions, Spec
+from lossbook.flows.options.quantizers import SCHEME, QuantizeOptions
 from lossbook.flows.pipelines.quantization import Quantization, Quantized
 from lossbook.flows.pipelines.sets import NamedSet
 from lossbook.flows.run import Run
 from lossbook.store.errors import InputError
 from lossbook.store.exports import check_target, is_model_copy, require_room
 from lossbook.tasks.models.locate import ModelFiles
+from lossbook.tasks.sources.locate import Source
 from lossbook.tasks.sources.paths import shown
 
 # A set is asked for within the job that needs it, which can then make it again.
 SetMaker = Callable[[Run], NamedSet]
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizeRequest:
+    """What one command, or one table of a project, asks for."""
+
+    inputs: Inputs
+    base: ModelFiles
+    tool: str
+    schemes: Sequence[str]  # none, for a size
+    rows: SetMaker | None
+    holdouts: Sequence[tuple[Source, ReadOptions]]
+    out: Spec | None
+    name: str | None
+    tags: Mapping[str, str]
+    options: QuantizeOptions
+
+    def job(self, scheme: str, *, is_published: bool) -> "QuantizationJob":
+        quantization = Quantization.of(
+            self.inputs, self.base, self.tool, scheme, self.options, is_published=is_published
+        )
+        out = None if self.out is None else text_of(self.out).replace(SCHEME, scheme)
+        name = self.name and self.name.replace(SCHEME, scheme)
+        return QuantizationJob.of(quantization, self.rows, out, name, self.tags)
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,7 @@ from lossbook.flows.options.declare import checked, listed, pick
 from lossbook.flows.options.groups import CalibOptions, ReadOptions, Spec
 from lossbook.flows.options.quantizers import SCHEME, BuildOptions, QuantizeOptions, SizeOptions
 from lossbook.flows.outcome import Outcome
-from lossbook.flows.pipelines.quantization import Quantization
-from lossbook.flows.pipelines.quantization_job import QuantizationJob, SetMaker
+from lossbook.flows.pipelines.quantization_job import QuantizationJob, QuantizeRequest, SetMaker
 from lossbook.flows.pipelines.sets import NamedSet, SetBuild
 from lossbook.flows.pipelines.size_search import SizeSearch
 from lossbook.flows.run import Run
@@ -27,7 +26,6 @@ from lossbook.store.keys import digest_of
 from lossbook.tasks.calibration.recipe_file import BUILT_IN
 from lossbook.tasks.models.locate import ModelFiles
 from lossbook.tasks.quantizers.llama_cpp.quantizer import prepare
-from lossbook.tasks.sources.locate import Source
 from lossbook.tasks.steps.sets import import_set
 
 NO_CALIBRATION = "none"
@@ -55,7 +53,19 @@ def quantize_pipeline(
     rows = find_set(inputs, calibration, model, pick(options, BuildOptions))
     reading: ReadOptions = {"field": options.get("holdout_field")}
     holdouts = [(inputs.source(spec), reading) for spec in listed(options.get("holdout"))]
-    Quantizing.of(inputs, model, tool, schemes, rows, holdouts, out, name, tags or {}, options).start(run)
+    request = QuantizeRequest(
+        inputs=inputs,
+        base=model,
+        tool=tool,
+        schemes=schemes,
+        rows=rows,
+        holdouts=holdouts,
+        out=out,
+        name=name,
+        tags=tags or {},
+        options=options,
+    )
+    Quantizing.of(request).start(run)
     return _models if schemes else _winner
 
 
@@ -77,39 +87,26 @@ class Quantizing:
     matrix: "MatrixExport | None"
 
     @classmethod
-    def of(
-        cls,
-        inputs: Inputs,
-        base: ModelFiles,
-        tool: str,
-        schemes: Sequence[str],
-        rows: SetMaker | None,
-        holdouts: Sequence[tuple[Source, ReadOptions]],
-        out: Spec | None,
-        name: str | None,
-        tags: Mapping[str, str],
-        options: QuantizeOptions,
-    ) -> "Quantizing":
+    def of(cls, request: QuantizeRequest) -> "Quantizing":
+        schemes, out, options = request.schemes, request.out, request.options
         if bool(schemes) == ("size" in options):
             raise InputError("Give either --scheme, such as Q4_K_M, or --size, such as 4.5GB.")
         if not schemes:
-            search = SizeSearch.of(inputs, base, tool, rows, holdouts, out, name, tags, options)
+            search = SizeSearch.of(request)
             return cls([search], MatrixExport.of(search.job, options))
 
         if stray := list(pick(options, SizeOptions)):
             raise InputError(f"--{stray[0].replace('_', '-').removesuffix('s')} is for --size. Drop it.")
-        if rows and options.get("imatrix"):
+        if request.rows and options.get("imatrix"):
             raise InputError("--imatrix takes the place of --calibration. Give only one of them.")
         if schemes[1:] and out is not None and SCHEME not in text_of(out):
             raise InputError(f"Each scheme needs a path of its own. Put {SCHEME} in --out, as in model-{SCHEME}.gguf.")
         jobs: dict[str, QuantizationJob] = {}
         for scheme in schemes:
-            quantization = Quantization.of(inputs, base, tool, scheme, options, is_published=out is not None)
-            if quantization.scheme in jobs:
-                raise InputError(f"The scheme {quantization.scheme} is given twice. Give it once.")
-            own_out = None if out is None else text_of(out).replace(SCHEME, scheme)
-            own_name = name and name.replace(SCHEME, scheme)
-            jobs[quantization.scheme] = QuantizationJob.of(quantization, rows, own_out, own_name, tags)
+            job = request.job(scheme, is_published=out is not None)
+            if job.quantization.scheme in jobs:
+                raise InputError(f"The scheme {job.quantization.scheme} is given twice. Give it once.")
+            jobs[job.quantization.scheme] = job
         models = list(jobs.values())
         return cls(models, MatrixExport.of(models[0], options))
 

@@ -1,6 +1,6 @@
 """For a size: the type of each tensor, and the stock mixes that this choice must beat."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,10 +14,17 @@ from lossbook.store.formatting import size
 from lossbook.tasks.quantizers.llama_cpp import programs
 from lossbook.tasks.quantizers.llama_cpp.mixes import Mixes, Types
 from lossbook.tasks.quantizers.llama_cpp.quantizer import prepare
-from lossbook.tasks.quantizers.llama_cpp.size_steps import choose_types, list_mixes, measure_sensitivity, read_json
+from lossbook.tasks.quantizers.llama_cpp.size_steps import (
+    choose_types,
+    list_candidates,
+    list_mixes,
+    measure_sensitivity,
+    read_json,
+)
 from lossbook.tasks.quantizers.tool import Pairs
 
 Sensitivities = Mapping[str, Mapping[str, float]]  # by tensor and type
+Candidates = Mapping[str, Iterable[str]]  # the types of each tensor that is to be chosen
 CLOSE = 1.2  # predictions that are within this ratio cannot tell which stock mix is the stronger
 
 
@@ -43,6 +50,33 @@ def plan_for(
     listing = partial(list_mixes, base=prepared.gguf, **common)
     plain = run.step(listing(tensor_types=(), options={})).output
     held = run.step(listing(tensor_types=setup.tensor_types, options=prepared.options)).output
+    mixes, labels = Mixes(**read_json(store, held)), {**(setup.labels or {}), **prepared.importance.labels}
+    schemes = [scheme for scheme in mixes.stock if scheme not in programs.FLOATS]
+
+    def stock_bytes(types: Types, scheme: str, own: Pairs = ()) -> int:
+        is_blind = programs.calibration_use(scheme, own, setup.options) == "ignored"
+        return mixes.file_bytes(types, (setup.labels or {}) if is_blind else labels)
+
+    def fixed_bytes(scheme: str, free: Candidates) -> int:
+        return mixes.file_bytes({name: kind for name, kind in mixes.stock[scheme].items() if name not in free}, labels)
+
+    def leanest(free: Candidates) -> str:
+        """The scheme that leaves most room for these tensors. Raises if not even that leaves enough."""
+        if not free:
+            raise InputError("--tensor-type holds every tensor that could be chosen. Give --scheme in place of --size.")
+        scheme = min(schemes, key=partial(fixed_bytes, free=free))
+        least = fixed_bytes(scheme, free) + sum(min(map(partial(mixes.tensor_bytes, one), free[one])) for one in free)
+        if least > budget:
+            raise InputError(
+                f"Nothing fits in {size(budget)}. The smallest file that {quantization.base.name} can give has "
+                f"{least:,} bytes ({size(least)}). Give at least --size {least}."
+            )
+        return scheme
+
+    budget = asked if isinstance(asked, int) else stock_bytes(read_json(store, plain)["stock"][asked], asked)
+    candidates = run.step(list_candidates(mixes=held, importance=prepared.importance.matrix)).output
+    leanest(read_json(store, candidates))  # before the long step. Only that finds the tensors that match no weight.
+
     measured = run.step(
         measure_sensitivity(
             model=reference.model,
@@ -54,35 +88,15 @@ def plan_for(
             **common,
         )
     ).output
-    mixes, sensitivities = Mixes(**read_json(store, held)), read_json(store, measured)
-    labels = {**(setup.labels or {}), **prepared.importance.labels}
-
-    def stock_bytes(types: Types, scheme: str, own: Pairs = ()) -> int:
-        is_blind = programs.calibration_use(scheme, own, setup.options) == "ignored"
-        return mixes.file_bytes(types, (setup.labels or {}) if is_blind else labels)
-
-    def fixed_bytes(scheme: str) -> int:
-        return mixes.file_bytes({name: kind for name, kind in mixes.stock[scheme].items() if name not in free}, labels)
-
-    budget = asked if isinstance(asked, int) else stock_bytes(read_json(store, plain)["stock"][asked], asked)
+    sensitivities = read_json(store, measured)
     free = {name: sensitivities[name] for name in mixes.free if name in sensitivities}
-    if not free:
-        raise InputError("--tensor-type holds every tensor that could be chosen. Give --scheme in place of --size.")
-    schemes = [scheme for scheme in mixes.stock if scheme not in programs.FLOATS]
     sizes = {scheme: stock_bytes(mixes.stock[scheme], scheme, setup.tensor_types) for scheme in schemes}
     fitting = {
         scheme: mixes.stock[scheme] for scheme in sorted(sizes, key=sizes.__getitem__) if sizes[scheme] <= budget
     }
     predicted = _predicted(fitting, free)
-    scheme = [*predicted][-1] if predicted else min(schemes, key=fixed_bytes)
-
-    least = fixed_bytes(scheme) + sum(min(mixes.tensor_bytes(name, kind) for kind in free[name]) for name in free)
-    if least > budget:
-        raise InputError(
-            f"Nothing fits in {size(budget)}. The smallest file that {quantization.base.name} can give has "
-            f"{least:,} bytes ({size(least)}). Give at least --size {least}."
-        )
-    chosen = run.step(choose_types(mixes=held, sensitivities=measured, room=budget - fixed_bytes(scheme)))
+    scheme = [leanest(free), *predicted][-1]
+    chosen = run.step(choose_types(mixes=held, sensitivities=measured, room=budget - fixed_bytes(scheme, free)))
     best = sorted(predicted, key=predicted.__getitem__)[:2]
     rivals = [asked, scheme, *(one for one in best if predicted[one] <= CLOSE * predicted[best[0]])]
     return SizePlan(

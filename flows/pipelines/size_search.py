@@ -1,19 +1,18 @@
 """`quantize --size`: make the chosen mix and its stock rivals, compare them on held-out text, and write the winner."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from lossbook.flows.inputs import Inputs
 from lossbook.flows.options.declare import pick
-from lossbook.flows.options.groups import CompareOptions, LoadOptions, ReadOptions, Spec
+from lossbook.flows.options.groups import CompareOptions, LoadOptions
 from lossbook.flows.options.quantizers import SCHEME, QuantizeOptions, SizeOptions
 from lossbook.flows.pipelines.comparisons import Baseline, compared
 from lossbook.flows.pipelines.holdout import Holdout
-from lossbook.flows.pipelines.quantization import CHOSEN, Quantization, Quantized
-from lossbook.flows.pipelines.quantization_job import QuantizationJob, SetMaker
+from lossbook.flows.pipelines.quantization import CHOSEN, Quantized
+from lossbook.flows.pipelines.quantization_job import QuantizationJob, QuantizeRequest
 from lossbook.flows.pipelines.registration import last_registration
 from lossbook.flows.pipelines.size_plan import SizePlan, plan_for
 from lossbook.flows.quantities import parse_size
@@ -32,7 +31,6 @@ from lossbook.tasks.quantizers.llama_cpp.size_steps import judge_types
 from lossbook.tasks.quantizers.models import is_quantized
 from lossbook.tasks.quantizers.process import ToolError
 from lossbook.tasks.quantizers.tensors import listed_names
-from lossbook.tasks.sources.locate import Source
 
 T = TypeVar("T")
 TOOL, ANY_SCHEME = "llama.cpp", "Q4_K_M"
@@ -59,19 +57,9 @@ class SizeSearch:
     _winner: QuantizationJob | None = None
 
     @classmethod
-    def of(
-        cls,
-        inputs: Inputs,
-        base: ModelFiles,
-        tool: str,
-        rows: SetMaker | None,
-        holdouts: Sequence[tuple[Source, ReadOptions]],
-        out: Spec | None,
-        name: str | None,
-        tags: Mapping[str, str],
-        options: QuantizeOptions,
-    ) -> "SizeSearch":
-        if tool != TOOL:
+    def of(cls, request: QuantizeRequest) -> "SizeSearch":
+        base, options = request.base, request.options
+        if request.tool != TOOL:
             raise InputError(f"--size chooses the types of a GGUF file. Give --with {TOOL}, or a --scheme.")
         if base.gguf_file or is_quantized(base):
             kind = "a GGUF file" if base.gguf_file else "quantized"
@@ -79,22 +67,23 @@ class SizeSearch:
                 f"--size needs gradients, and {base.name} gives none, as it is {kind}. "
                 "Give the original transformers model, as a folder or a Hub id, with --converter."
             )
-        if rows is None:
+        if request.rows is None:
             raise InputError("--size measures the model on a calibration set. Name one, as with --calibration.")
-        if SCHEME in f"{out} {name}":
+        if SCHEME in f"{request.out} {request.name}":
             raise InputError(f"--size writes one file, whose scheme is not known beforehand. Drop {SCHEME}.")
-        quantization = Quantization.of(inputs, base, tool, ANY_SCHEME, options, is_published=True)
-        if clashing := [option for option in CLASHING if option in quantization.setup.options]:
+        job = request.job(ANY_SCHEME, is_published=True)
+        setup = job.quantization.setup
+        if clashing := [option for option in CLASHING if option in setup.options]:
             raise InputError(f"--tool-option {clashing[0]} does not go with --size. Drop it.")
         size = str(options["size"]).strip()
         if re.match(r"[a-zA-Z]", size):
-            size = programs.checked_scheme(quantization.setup.tool, size)
+            size = programs.checked_scheme(setup.tool, size)
             if NOT_STOCK.fullmatch(size):
                 raise InputError(f"{size} is not a mix for any model. Give --size in bytes, as in 4.5GB.")
         asked = size if size[:1].isalpha() else parse_size(size, "--size")
         scoring = pick({**pick(options, SizeOptions), **pick(options, LoadOptions)}, CompareOptions)  # not the recipe's
-        holdout = Holdout.of(inputs, base, rows, holdouts, scoring)
-        return cls(QuantizationJob.of(quantization, rows, out, name, tags), asked, holdout, options)
+        holdout = Holdout.of(request.inputs, base, request.rows, request.holdouts, scoring)
+        return cls(job, asked, holdout, options)
 
     @property
     def name(self) -> str:

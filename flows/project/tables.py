@@ -9,7 +9,7 @@ from lossbook.flows.options.groups import CalibOptions, FilterOptions, ReadOptio
 from lossbook.flows.options.quantizers import SCHEME, MakeOptions, QuantizeOptions, SizeOptions
 from lossbook.flows.options.sweeps import SweepOptions
 from lossbook.flows.pipelines.filter import Filtering
-from lossbook.flows.pipelines.quantization_job import SetMaker
+from lossbook.flows.pipelines.quantization_job import QuantizeRequest, SetMaker
 from lossbook.flows.pipelines.quantize import Quantizing, find_set
 from lossbook.flows.pipelines.register import named_set
 from lossbook.flows.pipelines.registration import registration
@@ -62,12 +62,19 @@ def quantization(scope: Scope, name: str) -> Quantizing | None:
         if not (base := _base(scope, table)):
             return None
         given = {**scope.options, **pick(table.options, MakeOptions), **pick(table.options, SizeOptions)}
-        options = checked(pick(given, QuantizeOptions), QuantizeOptions)
-        rows, holdouts = _set(scope, table.calibration, base), list(map(scope.data, table.holdout or ()))
-        tool, names = table.options["with"], f"{name}/{SCHEME}" if table.scheme[1:] else name
-        scope.made[name] = Quantizing.of(
-            scope.inputs, base, tool, table.scheme, rows, holdouts, table.out, names, _tags(table), options
+        request = QuantizeRequest(
+            inputs=scope.inputs,
+            base=base,
+            tool=table.options["with"],
+            schemes=table.scheme,
+            options=checked(pick(given, QuantizeOptions), QuantizeOptions),
+            rows=_set(scope, table.calibration, base),
+            holdouts=list(map(scope.data, table.holdout or ())),
+            out=table.out,
+            name=f"{name}/{SCHEME}" if table.scheme[1:] else name,
+            tags=_tags(table),
         )
+        scope.made[name] = Quantizing.of(request)
     except LossbookError as error:
         raise InputError(f"quantizations.{name}: {error}") from None
     return scope.made[name]

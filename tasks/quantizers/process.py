@@ -38,8 +38,12 @@ def run_tool(
     cwd: Path | None = None,
     environment: Mapping[str, str] | None = None,
     check: bool = True,
+    advice: str | None = None,
 ) -> str:
-    """Return its log, which is in the folder `work`. Unless `cwd` is given, it runs there too."""
+    """Return its log, which is in the folder `work`. Unless `cwd` is given, it runs there too.
+
+    `advice` is for a tool that fails by itself.
+    """
     variables = dict(os.environ if environment is None else environment)
     variables.pop("PYTHONSAFEPATH", None)  # it is for our own processes: a user's script imports its neighbours
     if how.threads:
@@ -64,7 +68,8 @@ def run_tool(
     if check and (status := supervisor.returncode):
         killer = SIGNALS.get(128 - status if status < 0 else status)
         what = f"was killed by {killer}" if killer else f"failed with status {status}"
-        raise failure(f"{name} {what}{', as when memory runs out' * (killer == 'SIGKILL')}. Nothing was kept", work)
+        what += f"{', as when memory runs out' * (killer == 'SIGKILL')}. Nothing was kept"
+        raise failure(f"{name} {what}. {advice}" if advice and not killer else f"{name} {what}", work)
     return (work / LOG).read_text(errors="replace")
 
 

@@ -3,7 +3,7 @@
 Whole tensors would take hours. The rows go into a small GGUF file of their own, which llama-quantize then quantizes.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +58,7 @@ def row_errors(
 
     errors: dict[str, dict[str, Floats]] = {name: {} for name in rows}
     for kind in dict.fromkeys((*OF_256, *OF_32)):
-        takers = [name for name in rows if _takes(kind, values[name].shape[-1], f"{name}.in_sum2" in measured)]
+        takers = [name for name in rows if kind in types_for(name, values[name].shape[-1], measured)]
         if not takers:
             continue
         _write_model(work / "rows.gguf", {names[name]: values[name] for name in takers})
@@ -74,9 +74,10 @@ def row_errors(
     return errors
 
 
-def _takes(kind: str, width: int, has_importance: bool) -> bool:
-    fits = kind in (OF_32 if width % 256 else OF_256)
-    return fits and (has_importance or not programs.NEEDS_IMPORTANCE.fullmatch(kind))
+def types_for(tensor: str, width: int, matrix: Container[str]) -> list[str]:
+    """`matrix` has the names in the importance matrix."""
+    kinds = OF_32 if width % 256 else OF_256
+    return [kind for kind in kinds if f"{tensor}.in_sum2" in matrix or not programs.NEEDS_IMPORTANCE.fullmatch(kind)]
 
 
 def _write_model(path: Path, tensors: Mapping[str, Floats]) -> None:

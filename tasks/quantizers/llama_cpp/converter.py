@@ -17,6 +17,11 @@ from lossbook.tasks.sources.paths import absolute
 CONVERTER = "convert_hf_to_gguf.py"
 CONVERTER_NEEDS = ("torch", "transformers", "numpy", "sentencepiece")
 ALWAYS_TIED = ("GemmaForCausalLM", "Gemma2ForCausalLM")  # llama.cpp has no head for these
+GRANITE_4 = "GraniteMoeHybridForCausalLM"  # transformers 5 renames its layer types as it saves
+ADVICE = (
+    "The converter is written for the packages in llama.cpp's requirements.txt, and newer ones rename some settings. "
+    "If it misses one, give --python an environment with those"
+)
 GPT2_MASK = re.compile(r"\.attn\.(masked_)?bias$")
 
 
@@ -37,6 +42,11 @@ def check_base(base: ModelFiles) -> None:
             f"{base.name} has a head of its own ({head}), which llama.cpp would drop for the embedding. "
             "Quantize it with another tool."
         )
+    if base.architecture == GRANITE_4 and "full_attention" in (base.folder / "config.json").read_text():
+        raise InputError(
+            f"The config.json of {base.name} has layer_types that llama.cpp's converter would take for Mamba layers. "
+            'Write "attention" there for "full_attention". transformers reads both.'
+        )
 
 
 def convert(converter: Tool, folder: Path, dtype: str | None, work: Path, how: ToolRun) -> Path:
@@ -46,7 +56,7 @@ def convert(converter: Tool, folder: Path, dtype: str | None, work: Path, how: T
     program = [converter.paths["python"], "-B", converter.paths["script"]]
     environment = {key: value for key, value in os.environ.items() if key != "NO_LOCAL_GGUF"}
     arguments = [*program, folder.name, "--outtype", kind, "--outfile", "out.gguf"]
-    run_tool(CONVERTER, arguments, work, how, environment=environment)
+    run_tool(CONVERTER, arguments, work, how, environment=environment, advice=ADVICE)
     return work / "out.gguf"
 
 

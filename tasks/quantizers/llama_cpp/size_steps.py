@@ -47,6 +47,17 @@ def list_mixes(
     return Output(_put_json(store, asdict(mixes), "mixes"))
 
 
+@step(version=1)
+def list_candidates(store: Store, *, mixes: Stored, importance: Stored) -> Output:
+    """The types that each free tensor can take."""
+    from lossbook.tasks.engines.gguf_reader import Reader
+    from lossbook.tasks.quantizers.llama_cpp.candidates import types_for
+
+    known, matrix = Mixes(**read_json(store, mixes)), {one.name for one in Reader(store.path(importance)).tensors}
+    found = {name: types_for(name, known.shapes[name][0], matrix) for name in known.free}
+    return Output(_put_json(store, found, "candidates"))
+
+
 @step(version=1, libraries=("transformers",))
 def measure_sensitivity(
     store: Store,

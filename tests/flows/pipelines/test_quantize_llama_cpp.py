@@ -266,6 +266,14 @@ def test_a_gemma_2_with_a_head_of_its_own_is_refused(quantize, cli):
     assert "(lm_head.weight)" in quantize("Q8_0", "--converter", "llama.cpp", base="gemma", how=cli.refuses)
 
 
+def test_a_granite_4_whose_layers_the_converter_would_take_for_mamba_is_refused(quantize, cli):
+    shape = {"vocab_size": 320, "hidden_size": 32, "intermediate_size": 32, "shared_intermediate_size": 32}
+    shape |= {"num_hidden_layers": 1, "num_attention_heads": 4, "num_local_experts": 0, "mamba_n_heads": 4}
+    config = AutoConfig.for_model("granitemoehybrid", layer_types=["full_attention"], **shape)
+    AutoModelForCausalLM.from_config(config).save_pretrained("granite")
+    assert 'Write "attention"' in quantize("Q8_0", "--converter", "llama.cpp", base="granite", how=cli.refuses)
+
+
 def test_gpt_2s_masks_are_kept_from_the_converter_and_stay_in_the_base(tmp_path):
     names = ["h.0.attn.bias", "h.0.attn.c_attn.bias", "h.0.attn.masked_bias"]
     save_file({name: torch.ones(2) for name in names}, base := tmp_path / "model.safetensors")

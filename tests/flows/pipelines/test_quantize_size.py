@@ -1,6 +1,7 @@
 """`quantize --size` and files that are fit to publish, with the real llama.cpp and its converter, on a tiny model."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,14 +12,15 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
-from transformers import LlamaTokenizer
+import torch
+from transformers import LlamaTokenizer, MixtralConfig, MixtralForCausalLM
 
 import lossbook
 from lossbook.flows.pipelines import size_search
 from lossbook.store.folder import Store
 from lossbook.store.records import all_records
 from lossbook.tasks.engines.transformers import weight_rows
-from lossbook.tasks.quantizers.llama_cpp import candidates
+from lossbook.tasks.quantizers.llama_cpp import candidates, mixes
 from lossbook.tasks.quantizers.llama_cpp.header import relabel
 
 import tiny
@@ -32,6 +34,8 @@ language: en
 """
 RECIPE = 'length = 32\n[[part]]\nsource = "one.txt"\nrows = 6\n[[part]]\nsource = "two.txt"\nrows = 2\n'
 BASE = "Tiny-1M-Instruct"
+PIECES = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁acehot", "▁t", "at"]
+SHAPE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "initializer_range": 0.05}
 
 
 def words(seed, count=120):
@@ -43,10 +47,8 @@ def words(seed, count=120):
 def measured(tmp_path_factory, tools):
     """A folder whose store has the conversion, the matrix and the sensitivities, which take most of the time."""
     folder = tmp_path_factory.mktemp("size")
-    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁acehot", "▁t", "at"]
-    tokenizer = LlamaTokenizer(vocab={piece: id_ for id_, piece in enumerate(pieces)}, merges=[("▁", "t"), ("a", "t")])
-    shape = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "initializer_range": 0.05}
-    tiny.make_model(folder / BASE, tokenizer=tokenizer, **shape)
+    tokenizer = LlamaTokenizer(vocab={piece: id_ for id_, piece in enumerate(PIECES)}, merges=[("▁", "t"), ("a", "t")])
+    tiny.make_model(folder / BASE, tokenizer=tokenizer, **SHAPE)
     (folder / BASE / "README.md").write_text(CARD)
     (folder / "mix.toml").write_text(RECIPE)
     for seed, name in enumerate(("one", "two", "held", "more")):
@@ -107,6 +109,44 @@ def test_the_chosen_mix_beats_the_stock_one_in_no_more_bytes(measured, quantize,
     assert sum(row["predicted_kl"] or 0 for row in rows) == pytest.approx(overall["chosen"]["kl_mean"], rel=0.3)
 
 
+def test_the_lineage_of_the_chosen_file_has_its_base_and_its_set_and_not_the_held_out_text(quantize, cli):
+    parents = cli("lineage", "best.gguf").out.partition("Made into")[0]
+    assert all(name in parents for name in (BASE, "mix.toml", "one.txt", "two.txt")) and "held.txt" not in parents, (
+        parents
+    )
+
+
+def test_after_an_interruption_no_finished_step_is_done_again(sized, cli, monkeypatch):
+    real, made = size_search.programs.quantize, []
+
+    def interrupted_once(tool, files, scheme, matrix, types, *more):
+        made.append((scheme, types))
+        if len(made) == 2:
+            raise KeyboardInterrupt
+        return real(tool, files, scheme, matrix, types, *more)
+
+    monkeypatch.setattr(size_search.programs, "quantize", interrupted_once)
+    sized("Q6_K", "--limit", 4, how=partial(cli, status=130))
+    assert not Path("q.gguf").exists()
+    (row,) = sized("Q6_K", "--limit", 4)["results"]
+    assert made.count(made[0]) == 1 and made.count(made[1]) == 2 and steps()["measure_sensitivity"] == 1
+    assert row["size_bytes"] == Path("q.gguf").stat().st_size
+
+
+def test_experts_get_types_of_their_own(sized, cli, monkeypatch):
+    monkeypatch.setattr(candidates, "OF_256", ("Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q8_0"))
+    monkeypatch.setattr(mixes, "NOT_STOCK", re.compile("(?!Q4_K_M).*"))
+    shape = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_local_experts": 4, "max_position_embeddings": 64}
+    config = MixtralConfig(vocab_size=len(PIECES), **SHAPE, **shape)
+    torch.manual_seed(0)
+    MixtralForCausalLM(config).save_pretrained(shutil.copytree(BASE, "experts"))
+    (row,) = sized("Q4_K_M", base="experts")["results"]
+    chosen = next(one for one in row["allocation"] if one["scheme"] == "chosen")
+    rows = cli.sql(f"FROM tensor_types WHERE model_digest = '{chosen['model_digest']}' AND predicted_kl > 0")
+    assert {f"blk.0.ffn_{part}_exps.weight" for part in ("gate", "up", "down")} <= {one["tensor"] for one in rows}
+    assert row["size_bytes"] == Path("q.gguf").stat().st_size <= chosen["budget_bytes"]
+
+
 def test_another_budget_measures_nothing_again_and_holds_the_users_types(sized, cli):
     before = steps()
     held = ["--tensor-type", "attn_v=Q8_0", "--tool-option", "token-embedding-type=Q5_K"]
@@ -123,7 +163,8 @@ def test_another_budget_measures_nothing_again_and_holds_the_users_types(sized, 
 
 
 def test_a_budget_that_nothing_fits_gives_the_smallest_size_which_then_fits_to_the_byte(sized, cli):
-    least = int(sized(1000, how=cli.refuses).split()[-1].rstrip("."))
+    least = int(sized(1000, "--dtype", "bfloat16", how=cli.refuses).split()[-1].rstrip("."))
+    assert steps()["measure_sensitivity"] == 1  # in that dtype, they would have been measured again
     assert "Nothing fits" in sized(least - 1, how=cli.refuses) and not Path("q.gguf").exists()
     (row,) = sized(least)["results"]
     assert Path("q.gguf").stat().st_size == least and "No stock mix fits" in row["allocation"][0]["reason"]
@@ -151,8 +192,8 @@ def test_a_tensor_that_matches_no_weight_keeps_its_stock_type_and_is_named(sized
         lambda model, wanted: find_rows(model, {k: wanted[k] for k in wanted if "_v" not in k}),
     )
     sized("Q4_K_M", "--dtype", "bfloat16", "--limit", 4)  # in another dtype, so that it is measured again
-    mixes = "allocations a JOIN models USING (model_digest) JOIN tensor_types USING (model_digest)"
-    found = cli.sql(f"FROM {mixes} WHERE a.model = 'q.gguf' AND tensor = 'blk.0.attn_v.weight'")
+    joined = "allocations a JOIN models USING (model_digest) JOIN tensor_types USING (model_digest)"
+    found = cli.sql(f"FROM {joined} WHERE a.model = 'q.gguf' AND tensor = 'blk.0.attn_v.weight'")
     rows = {row["scheme"]: row for row in found}
     assert rows["chosen"]["type"] == rows["Q4_K_M"]["type"] and rows["chosen"]["predicted_kl"] is None
     assert "keep the types of Q4_K_M" in rows["chosen"]["warnings"][0] and "attn_v" in rows["chosen"]["warnings"][0]
