@@ -16,8 +16,6 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from lossbook.tasks.engines.transformers.cpu import attention as cpu_attention
-from lossbook.tasks.engines.transformers.cpu.matmul import suits_onednn
 from lossbook.tasks.engines.transformers.devices import upload
 
 NAME = "lossbook"
@@ -82,8 +80,6 @@ def _attend(
 
 def _equal_lengths(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, length: int, scale: float) -> torch.Tensor:
     q, k, v = (tensor.unflatten(1, (-1, length)).transpose(0, 1) for tensor in (q, k, v))
-    if length >= cpu_attention.SHORTEST and suits_onednn(q, cpu_attention.LEAST_GAIN):
-        return cpu_attention.attend(q, k, v, scale).flatten(0, 1)
     groups = q.shape[1] // k.shape[1]
     if groups > 1 and q.device.type != "cpu" and not _has_flash(q, v):
         # With shared key heads, SDPA would fall back on a kernel that holds every score.

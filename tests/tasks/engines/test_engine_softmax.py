@@ -4,7 +4,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lossbook.tasks.engines import softmax
-from lossbook.tasks.engines.transformers.cpu import attention as cpu_attention
 from lossbook.tasks.engines.transformers.head import Head
 
 
@@ -51,15 +50,3 @@ def test_divergence_equals_float64_whatever_the_heads_are_padded_to(tokens, shar
     delta_p = b.softmax(1)[range(tokens), targets] - a.softmax(1)[range(tokens), targets]
     expected = torch.stack([(p.exp() * (p - q)).sum(1), (p.argmax(1) == q.argmax(1)).double(), delta_p])
     torch.testing.assert_close(rows[3:], expected, atol=2e-5, rtol=0)
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-@pytest.mark.parametrize(("heads", "key_heads", "length"), [(2, 2, 1), (2, 2, 257), (6, 2, 300), (3, 1, 128)])
-def test_blocked_attention_equals_torchs(heads, key_heads, length):
-    q, k, v = (
-        torch.randn(2, heads, length, 12),
-        torch.randn(2, key_heads, length, 12),
-        torch.randn(2, key_heads, length, 5),
-    )
-    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.4, enable_gqa=True)
-    torch.testing.assert_close(cpu_attention.attend(q, k, v, 0.4), expected.transpose(1, 2))

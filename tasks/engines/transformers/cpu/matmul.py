@@ -27,8 +27,8 @@ def pack(weight: torch.Tensor, rows: int = 1024) -> torch.Tensor:
     return packed
 
 
-def suits_onednn(weight: torch.Tensor, least_gain: float = 1.0) -> bool:
-    return weight.device.type == "cpu" and weight.dtype == torch.float32 and onednn_gain() > least_gain
+def suits_onednn(weight: torch.Tensor) -> bool:
+    return weight.device.type == "cpu" and weight.dtype == torch.float32 and onednn_gain() > 1
 
 
 @functools.cache
