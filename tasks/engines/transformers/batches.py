@@ -82,16 +82,25 @@ class Batch:
     """The positions, in the flattened ids, whose output predicts a scored token."""
     targets: NDArray[np.int64]
     packed: bool
+    shared: tuple[int, ...]
+    """How many of its first tokens each window takes from the one before it. Those are in the row only once."""
+    places: NDArray[np.int64]
+    """Where each token of each window is in the flattened ids."""
 
     @staticmethod
-    def of(windows: Sequence[Window], *, packed: bool = False) -> "Batch":
+    def of(windows: Sequence[Window], *, packed: bool = False, shared: Sequence[int] = ()) -> "Batch":
         """Padding goes on the right, where a causal model cannot see it, so there is no attention mask."""
         lengths = tuple(window.fed for window in windows)
-        starts = np.cumsum([0, *(lengths if packed else [max(lengths)] * len(lengths))])
+        shared = tuple(shared) or (0,) * len(windows)
+        sizes = np.subtract(lengths, shared) if packed else [max(lengths)] * len(lengths)
+        starts = np.cumsum([0, *sizes])
         ids = np.zeros(starts[-1], dtype=np.int64)
-        picks = []
-        for window, start, length in zip(windows, starts, lengths, strict=False):
-            ids[start : start + length] = window.ids[:length]
-            picks.append(start + np.flatnonzero(window.scored[1:]))
+        own, places, picks = np.arange(0), [], []
+        for window, start, length, taken in zip(windows, starts, lengths, shared, strict=False):
+            own = np.concatenate([own[:taken], np.arange(start, start + length - taken)])
+            ids[own] = window.ids[:length]
+            places.append(own)
+            picks.append(own[window.scored[1 : length + 1]])
         targets = np.concatenate([window.ids[window.scored] for window in windows]).astype(np.int64)
-        return Batch(ids.reshape(1 if packed else len(windows), -1), lengths, np.concatenate(picks), targets, packed)
+        rows = ids.reshape(1 if packed else len(windows), -1)
+        return Batch(rows, lengths, np.concatenate(picks), targets, packed, shared, np.concatenate(places))

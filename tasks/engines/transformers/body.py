@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
+import numpy as np
 import torch
 
 from lossbook.tasks.engines.transformers import attention
@@ -91,7 +92,12 @@ class Body:
         ids = upload(batch.ids, self.device)
         if not batch.packed:
             return self._call(ids)
-        with attention.packed(batch.lengths, self.device, self.kernel) as options:
+        # An installed FlashAttention cannot be told where a shared prefix is.
+        replaced = any(batch.shared) and self.kernel != attention.NAME
+        with (
+            attention_as(self.model, attention.NAME) if replaced else nullcontext(),
+            attention.packed(batch, self.device, self.kernel) as options,
+        ):
             return self._call(ids, **options)
 
     def _call(self, ids: torch.Tensor, **options: Any) -> torch.Tensor:
@@ -115,7 +121,7 @@ def _pick(outputs: torch.Tensor, batch: Batch) -> torch.Tensor:
         raise ValueError(f"it gave outputs of shape {tuple(outputs.shape)} for ids of shape {batch.ids.shape}")
     flat = outputs.flatten(0, 1)
     first, last = int(batch.picks[0]), int(batch.picks[-1])
-    if last - first + 1 == len(batch.picks):
+    if np.array_equal(batch.picks, np.arange(first, last + 1)):
         return flat[first : last + 1]
     return flat.index_select(0, upload(batch.picks, flat.device))
 

@@ -6,6 +6,7 @@ from lossbook.tasks.engines.transformers.body import Body
 from lossbook.tasks.engines.transformers.placement import free_on
 
 CPU_TOKENS = 1024  # Enough for matrix products to reach their peak. More only pushes activations out of the cache.
+CPU_SHARING_TOKENS = 4096  # Each batch computes its prefix again, which costs more than the cache gains.
 MPS_TOKENS = 4096
 CUDA_TOKENS = 32_768
 CUDA_STATE_BYTES = 128 << 20  # Of a batch's hidden states. Wider models need fewer tokens, and a kill would lose more.
@@ -17,6 +18,11 @@ def token_budget(body: Body, dtype: torch.dtype, own_logits: int) -> int:
     if body.device.type != "cuda":
         return OWN_LOGITS_TOKENS if own_logits else CPU_TOKENS if body.device.type == "cpu" else MPS_TOKENS
     return tokens_that_fit(_free(body), getattr(body.config, "hidden_size", 4096), dtype.itemsize, own_logits)
+
+
+def sharing_budget(body: Body, dtype: torch.dtype, own_logits: int) -> int:
+    """`token_budget` for windows that share prefixes."""
+    return CPU_SHARING_TOKENS if body.device.type == "cpu" and not own_logits else token_budget(body, dtype, own_logits)
 
 
 def pair_budget(body: Body, dtype: torch.dtype, packing: bool) -> int | None:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from lossbook.tasks.engines.check_report import Check, PathCheck
 from lossbook.tasks.engines.scorer import Losses, Window
-from lossbook.tasks.engines.transformers import machine
+from lossbook.tasks.engines.transformers import machine, prefixes
 from lossbook.tasks.engines.transformers.body import Body
 from lossbook.tasks.engines.transformers.engine import Engine, Shortcut
 from lossbook.tasks.engines.transformers.head_choice import AGREEMENT
@@ -35,14 +35,21 @@ PATHS = {
     "comparison": _HEAD,
     "padded batches": _HEAD | Shortcut.BATCHES,
     "packed batches": _HEAD | Shortcut.BATCHES | Shortcut.PACKING,
+    "shared prefixes": _HEAD | Shortcut.BATCHES | Shortcut.PACKING | Shortcut.PREFIXES,
     "all, as in eval": Shortcut.ALL,
 }
 
 
 def sample_windows(ids: Sequence[int], length: int) -> list[Window]:
-    """Equal, nearly equal and odd lengths, since each is batched in its own way. One window is only partly scored."""
+    """Equal, nearly equal and odd lengths, since each is batched in its own way.
+
+    One window is only partly scored, and it and the next start as the first does.
+    """
     lengths = [max(2, size) for size in (length, length, length // 2 + 1, length // 2 - 2, length // 7, length // 31)]
     pieces = np.split(np.resize(np.asarray(ids, dtype=np.int64), sum(lengths)), np.cumsum(lengths)[:-1])
+    for piece in pieces[2:4]:
+        common = len(piece) * 3 // 4
+        piece[:common] = pieces[0][:common]
     windows = [Window(piece, np.arange(len(piece)) > 0) for piece in pieces]
     windows[2].scored[2::3] = False
     return windows
@@ -60,13 +67,14 @@ def check_paths(
         rounding = _rounding(model, plain, windows, expected)
     dtype, details = str(plain.details["dtype"]), plain.details
     rows = [reference]
+    related = bool(prefixes.plan(dict(enumerate(windows)), 1, body.limits, 1))
     for path, allowed in PATHS.items():
         whole_model = Shortcut.BATCHES in allowed
         try:
             with nullcontext() if whole_model else textbook_attention(model):
                 engine = engine_with(allowed=allowed)
                 details = engine.details
-                if reason := _unused(path, engine, owned):
+                if reason := _unused(path, engine, owned, related):
                     rows.append(PathCheck(path=path, verdict="unused", reason=reason))
                     continue
                 run = _against_itself(engine) if path == "comparison" else engine.score
@@ -99,7 +107,7 @@ def check_paths(
     )
 
 
-def _unused(path: str, engine: Engine, owned: bool) -> str | None:
+def _unused(path: str, engine: Engine, owned: bool, related: bool) -> str | None:
     if path == "Triton head" and engine.details["head"] != "triton":
         return "it needs Triton, CUDA, 16 bits and a plain linear head."
     if path in ("tiled head", "comparison") and engine.head is None:
@@ -108,6 +116,10 @@ def _unused(path: str, engine: Engine, owned: bool) -> str | None:
         return "windows run one at a time, since sharing a batch could change their losses."
     if path == "packed batches" and not engine.details["packed"]:
         return "its attention cannot be packed." if owned else "a model in memory is left as it is."
+    if path == "shared prefixes" and not engine.details["shared_prefixes"]:
+        return "it needs packed batches, and a model that gives the same losses with them."
+    if path == "shared prefixes" and not related:
+        return "these windows are too short to share one, or longer than the model's sliding window."
     return None
 
 

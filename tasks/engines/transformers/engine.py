@@ -13,10 +13,10 @@ from lossbook.store.errors import InputError
 from lossbook.tasks.engines import softmax
 from lossbook.tasks.engines.logits import Logits
 from lossbook.tasks.engines.scorer import Losses, NonFiniteLossError, Scorer, UnusableModelError, Window
-from lossbook.tasks.engines.transformers import head_choice, plain, shortcuts
+from lossbook.tasks.engines.transformers import head_choice, plain, prefixes, shortcuts
 from lossbook.tasks.engines.transformers.batches import Batch
 from lossbook.tasks.engines.transformers.body import Body
-from lossbook.tasks.engines.transformers.budget import pair_budget, token_budget
+from lossbook.tasks.engines.transformers.budget import pair_budget, sharing_budget, token_budget
 from lossbook.tasks.engines.transformers.cpu import heap
 from lossbook.tasks.engines.transformers.cpu.threads import one_worker
 from lossbook.tasks.engines.transformers.devices import upload
@@ -35,8 +35,9 @@ class Shortcut(enum.Flag):
     TRITON = enum.auto()  # With TILES, where it is right and faster. Without, wherever it runs.
     BATCHES = enum.auto()
     PACKING = enum.auto()  # And the attention kernels and worker threads that come with it.
+    PREFIXES = enum.auto()  # With PACKING.
     LAYERS = enum.auto()
-    ALL = TILES | TRITON | BATCHES | PACKING | LAYERS
+    ALL = TILES | TRITON | BATCHES | PACKING | PREFIXES | LAYERS
 
 
 class Engine:
@@ -72,22 +73,28 @@ class Engine:
             packing = Shortcut.PACKING in tuned and shortcuts.pack_windows(body, check, self._whole)
             # Activations quantized with one scale for a whole batch would make a window's losses depend on its company.
             batching = packing or (Shortcut.BATCHES in allowed and check.holds(self._whole))
-        # In 16 bits a batch's shape can change how each activation is rounded. A CPU can afford to do without.
-        batching = batching and (body.device.type != "cpu" or check.dtype.itemsize > 2)
+            # In 16 bits a batch's shape can change how each activation is rounded. A CPU can afford to do without.
+            batching = batching and (body.device.type != "cpu" or check.dtype.itemsize > 2)
+            may_share = packing and batching and Shortcut.PREFIXES in allowed
+            sharing = may_share and shortcuts.share_prefixes(check, self._whole)
         if tuned:
             heap.keep_freed_memory()
         self._ids = check.logits.shape[1]
         self._dtype = str(check.dtype).removeprefix("torch.")
-        budget = (batch_tokens or token_budget(body, check.dtype, 0 if self.head else self._ids)) if batching else 1
+        own_logits = 0 if self.head else self._ids
+        budget = (batch_tokens or token_budget(body, check.dtype, own_logits)) if batching else 1
+        shared_budget = (batch_tokens or sharing_budget(body, check.dtype, own_logits)) if sharing else 0
         pairs = pair_budget(body, check.dtype, packing) if batching and not batch_tokens else None
         workers = shortcuts.count_workers(body) if packing and self.head else 1
-        self._schedule = Schedule(name, budget, body.limits, packing, body.device.type == "cuda", workers, pairs)
+        queued = body.device.type == "cuda"
+        self._schedule = Schedule(name, budget, body.limits, packing, queued, workers, pairs, shared_budget)
         head = "own logits" if not self.head else "tiled" if self._reduce is head_choice.tiled else "triton"
         self.details: dict[str, str | int | bool | list[str]] = {
             "device": str(body.device),
             "dtype": self._dtype,
             "attention": body.kernel,
             "packed": packing,
+            "shared_prefixes": sharing,
             "layers": layers,
             "lanes": workers,  # the name that stored records have for it
             "head": "plain" if self._plain else head,
@@ -176,12 +183,15 @@ class Engine:
             return self._divergence(self._batch(jobs), reference.logits(window, vocabulary), shared, vocabulary), None
 
         # One window at a time suits both models, whatever each allows, and holds the fewest logits.
-        return self._results(map(Job, windows), run, vocabulary, replace(self._schedule, budget=1, workers=1))
+        alone = replace(self._schedule, budget=1, workers=1, shared_budget=0)
+        return self._results(map(Job, windows), run, vocabulary, alone)
 
     def _batch(self, jobs: Sequence[Job]) -> Batch:
         windows = [job.window for job in jobs]
         local = self._body.limits.is_local(max(window.fed for window in windows))
-        return Batch.of(windows, packed=self._schedule.packing and not local)
+        packed = self._schedule.packing and not local
+        shared = prefixes.shared_lengths(windows) if packed and self._schedule.shared_budget else ()
+        return Batch.of(windows, packed=packed, shared=shared)
 
     def _whole(self, batch: Batch) -> torch.Tensor:
         return self._logits(batch).whole()

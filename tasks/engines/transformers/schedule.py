@@ -10,6 +10,7 @@ import torch
 
 from lossbook.store.errors import InputError
 from lossbook.tasks.engines.scorer import Losses, Window
+from lossbook.tasks.engines.transformers import prefixes
 from lossbook.tasks.engines.transformers.batches import Limits, plan
 from lossbook.tasks.engines.transformers.cpu.threads import open_workers
 from lossbook.tasks.engines.transformers.devices import Download, empty_cache, is_out_of_memory
@@ -50,6 +51,8 @@ class Schedule:
     workers: int = 1
     pairs: int | None = None
     """See `plan`."""
+    shared_budget: int = 0
+    """The budget for windows that share prefixes, which halves likewise. With 0, none does."""
 
     def results(self, jobs: Iterable[Job], run: Run) -> Iterator[Losses]:
         return _collect(_behind(self._batches(jobs, run), BATCHES_QUEUED if self.queued else 0))
@@ -63,10 +66,10 @@ class Schedule:
                 if self.workers > 1 and (pool or len(batches) > 1):
                     pool = pool or stack.enter_context(open_workers(self.workers))
                     # This group runs while the caller writes the last one and prepares the next.
-                    earlier, waiting = waiting, [pool.submit(list, self._start(group, one, run)) for one in batches]
+                    earlier, waiting = waiting, [pool.submit(list, self._start(group, [one], run)) for one in batches]
                     yield from (each for future in earlier for each in future.result())
                 else:
-                    yield from self._start(group, list(group), run)
+                    yield from self._start(group, batches, run)
             yield from (each for future in waiting for each in future.result())
 
     def _groups(self, jobs: Iterable[Job]) -> Iterator[dict[int, Job]]:
@@ -74,7 +77,8 @@ class Schedule:
         ahead = LOOK_AHEAD // 2 if self.queued or self.workers > 1 else LOOK_AHEAD
         for index, job in enumerate(jobs):
             group[index] = job
-            tokens += len(job.window.ids)
+            # Context that is not scored may be shared, so it counts for less, and more windows are seen together.
+            tokens += prefixes.least_cost(job.window) if self.shared_budget else len(job.window.ids)
             if tokens >= max(ahead, self.budget * (4 if self.queued else self.workers)) and len(group) >= self.workers:
                 yield group
                 group, tokens = {}, 0
@@ -82,13 +86,15 @@ class Schedule:
             yield group
 
     def _plan(self, group: dict[int, Job], indices: list[int]) -> list[list[int]]:
-        lengths = [group[index].window.fed for index in indices]
+        windows = {index: group[index].window for index in indices}
+        sharing = prefixes.plan(windows, self.shared_budget, self.limits, self.workers) if self.shared_budget else []
+        rest = sorted(set(indices).difference(*sharing))
+        lengths = [windows[index].fed for index in rest]
         batches = plan(lengths, self.budget, self.limits, packing=self.packing, pairs=self.pairs)
         # Earliest window first, so that results can be handed on while later batches run.
-        return sorted(([indices[member] for member in batch] for batch in batches), key=min)
+        return sorted([*sharing, *([rest[member] for member in batch] for batch in batches)], key=min)
 
-    def _start(self, group: dict[int, Job], indices: list[int], run: Run) -> Iterator[_Started]:
-        batches = self._plan(group, indices)
+    def _start(self, group: dict[int, Job], batches: list[list[int]], run: Run) -> Iterator[_Started]:
         for number, batch in enumerate(batches):
             try:
                 rows, hidden = run([group[index] for index in batch])
@@ -100,17 +106,19 @@ class Schedule:
                 yield _Started(batch, counts, Download(rows), None if hidden is None else Download(hidden))
                 continue
             # Outside the handler, because the exception's frames hold the failed batch's tensors.
-            self._shrink([group[index].window.fed for index in batch])
-            yield from self._start(group, [index for rest in batches[number:] for index in rest], run)
+            self._shrink([group[index].window for index in batch])
+            unfinished = [index for rest in batches[number:] for index in rest]
+            yield from self._start(group, self._plan(group, unfinished), run)
             return
 
-    def _shrink(self, failed: list[int]) -> None:
+    def _shrink(self, failed: list[Window]) -> None:
         if len(failed) == 1:
             raise InputError(
-                f"{self.name} ran out of memory on a single window of {failed[0]:,} tokens. "
+                f"{self.name} ran out of memory on a single window of {failed[0].fed:,} tokens. "
                 "Pass a smaller --length, or a --max-memory that leaves more room beside the weights."
             )
-        self.budget = max(1, min(self.budget, sum(failed) // 2))
+        self.budget = max(1, min(self.budget, sum(window.fed for window in failed) // 2))
+        self.shared_budget = min(self.shared_budget, max(1, sum(prefixes.costs(failed)[1:]) // 2))
         empty_cache()
 
 

@@ -118,6 +118,20 @@ class SelfCheck:
         first, second = (Batch.of([window, self.windows[1]], packed=True) for window in self.windows)
         return succeeds(lambda: self.agrees(run(first)[LENGTH:], run(second)[LENGTH:], 2e-3, torch.float32))
 
+    def shares_prefixes(self, run: Callable[[Batch], torch.Tensor]) -> bool:
+        """Whether a window can take its first tokens from another, and go on further down the row."""
+        first, second = self.windows
+        batch, swapped = (
+            Batch.of([first, *others], packed=True, shared=(0, SHARED, SHARED))
+            for others in ((first, second), (second, first))
+        )
+        if not self._gives(run, batch, torch.cat([self.logits[:LENGTH], self.logits])):
+            return False
+        if self.dtype in (torch.float32, torch.float64):
+            return True
+        # As in `keeps_apart`: the second window must not notice where in the row it is.
+        return succeeds(lambda: self.agrees(run(batch)[-LENGTH:], run(swapped)[LENGTH:-LENGTH], 2e-3, torch.float32))
+
     def _gives(self, run: Callable[[Batch], torch.Tensor], batch: Batch, expected: torch.Tensor) -> bool:
         return succeeds(lambda: self.agrees(run(batch), expected))
 

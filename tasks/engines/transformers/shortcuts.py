@@ -38,6 +38,12 @@ def pack_windows(body: Body, check: SelfCheck, run: Run) -> bool:
     return not chunked and _keep(change, lambda: check.holds(run, packed=True) and check.keeps_apart(run))
 
 
+def share_prefixes(check: SelfCheck, run: Run) -> bool:
+    """Whether packed windows can share their first tokens. A model that counts positions along the row fails here."""
+    attention.register()
+    return check.shares_prefixes(run)
+
+
 def speed_up_layers(body: Body, check: SelfCheck, run: Run) -> str:
     """Returns a name for the layers in use."""
     model, head = body.model, body.output

@@ -92,3 +92,15 @@ def assert_scores(results, windows, logits, atol=5e-5):
         np.testing.assert_allclose(losses.nll, nll, atol=atol, rtol=1e-5)
         np.testing.assert_allclose(losses.entropy, entropy, atol=atol, rtol=1e-5)
         assert atol > 1e-3 or losses.top.tolist() == top.tolist()
+
+
+def make_chats(prompts=(30, 20), count=8, seed=0, longest=14):
+    """Windows that take turns to start with each prompt. Only what follows it is scored."""
+    rng = np.random.default_rng(seed)
+    starts = [rng.integers(0, IDS, length) for length in prompts]
+    windows = []
+    for number in range(count):
+        start = starts[number % len(starts)]
+        ids = np.concatenate([start, rng.integers(0, IDS, rng.integers(2, longest + 1))])
+        windows.append(Window(ids, np.arange(len(ids)) > len(start)))
+    return windows

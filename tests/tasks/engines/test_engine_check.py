@@ -56,7 +56,8 @@ def test_a_sound_model_passes_on_every_path(dtype):
     found = check_paths(build().to(dtype), WINDOWS, name="tiny")
     assert found.passed and found.engine["packed"] and (found.rounding > 1e-4) == (dtype != torch.float32)
     padded = "agrees" if dtype == torch.float32 else "unused"
-    assert list(verdicts(found).values()) == ["reference", "agrees", "unused", "agrees", padded, "agrees", "agrees"]
+    heads = ["reference", "agrees", "unused", "agrees"]
+    assert list(verdicts(found).values()) == [*heads, padded, "agrees", padded, "agrees"]
     assert all(one.tokens_per_second > 0 and one.peak_bytes > 0 for one in found.paths if one.verdict != "unused")
     assert f"torch {torch.__version__}" in str(found) and "Passed" in str(found)
 
@@ -66,11 +67,17 @@ def test_a_fault_that_only_long_windows_show_fails_from_its_own_path_on(monkeypa
     right = attention._equal_lengths
     monkeypatch.setattr(attention, "_equal_lengths", lambda *given: right(*given) * (0.5 if given[3] > 30 else 1))
     found = check_paths(build().to(dtype), WINDOWS, name="tiny")
-    assert [path for path, verdict in verdicts(found).items() if verdict == "disagrees"] == [
-        "packed batches",
-        "all, as in eval",
-    ]
+    wrong = [path for path, verdict in verdicts(found).items() if verdict == "disagrees"]
+    assert wrong == ["packed batches", *["shared prefixes"] * (dtype == torch.float32), "all, as in eval"]
     assert not found.passed and "FAILED: packed batches" in str(found) and "plain=true" in str(found)
+
+
+def test_a_fault_after_a_long_shared_prefix_fails_in_its_own_row(monkeypatch):
+    right = attention._last_tokens
+    monkeypatch.setattr(
+        attention, "_last_tokens", lambda q, k, *rest: right(q, k, *rest) * (0.5 if k.shape[1] > 16 else 1)
+    )
+    assert "FAILED: shared prefixes, all, as in eval." in str(check_paths(build(), WINDOWS, name="tiny"))
 
 
 def test_a_kernel_that_rounds_fails_and_one_that_does_not_compile_is_only_reported(monkeypatch):

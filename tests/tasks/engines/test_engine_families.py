@@ -1,6 +1,6 @@
 import pytest
 import torch
-from engine_models import FAMILIES, assert_scores, build, make_windows, own_logits
+from engine_models import FAMILIES, assert_scores, build, make_chats, make_windows, own_logits
 
 from lossbook.tasks.engines.transformers.cpu import matmul
 from lossbook.tasks.engines.transformers.engine import Engine
@@ -8,13 +8,14 @@ from lossbook.tasks.engines.transformers.engine import Engine
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_scores_as_its_own_forward_pass_on_the_fast_path(family):
-    model, windows = build(family), make_windows()
+    model, windows = build(family), make_windows() + make_chats()
     expected = [own_logits(model, window) for window in windows]
     engine = Engine(model, name=family)
     assert engine.details["head"] == "tiled"
     assert engine.details["batch_tokens"] > 1
     assert_scores(engine.score(windows), windows, expected)
-    assert engine.details["packed"] == (family not in ("gemma2", "mamba", "bloom", "lfm2"))
+    plain_attention = family not in ("gemma2", "mamba", "bloom", "lfm2")
+    assert engine.details["packed"] == engine.details["shared_prefixes"] == plain_attention
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "lfm2"])
