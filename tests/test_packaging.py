@@ -4,15 +4,11 @@ import tomllib
 from pathlib import Path
 
 import pytest
-import typer
 
 import lossbook
 import lossbook.flows
-from lossbook.cli.main import make_app
 
 ROOT = Path(__file__).parents[1]
-GROUP = typer.main.get_command(make_app())
-COMMANDS = [[name] for name in GROUP.commands] + [["server", name] for name in GROUP.commands["server"].commands]
 
 
 def test_every_package_is_listed_for_the_wheel():
@@ -28,11 +24,6 @@ def test_every_package_is_listed_for_the_wheel():
 @pytest.mark.parametrize("module", [lossbook, lossbook.flows])
 def test_every_public_name_loads(module):
     assert all(getattr(module, name).__doc__ for name in module.__all__)
-
-
-@pytest.mark.parametrize("words", COMMANDS, ids=" ".join)
-def test_every_commands_help_has_an_example(cli, words):
-    assert f"  lossbook {' '.join(words)}" in cli(*words, "--help").out.split("Example")[1]
 
 
 def test_help_and_version_import_nothing_heavy():

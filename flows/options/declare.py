@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast, get_args, get_origin, get_type_hints
 
+from lossbook.flows.options.headings import Heading
 from lossbook.store.errors import InputError, refuse_secrets, suggestion
 
 G = TypeVar("G", bound=Mapping[str, Any])
@@ -13,6 +14,7 @@ G = TypeVar("G", bound=Mapping[str, Any])
 
 @dataclass(frozen=True, eq=False)
 class Option:
+    heading: Heading
     help: str
     metavar: str | None = None
     least: int | None = None

@@ -16,6 +16,7 @@ from lossbook.flows.options.groups import (
     Spec,
     TokenFileOptions,
 )
+from lossbook.flows.options.headings import Heading
 from lossbook.store.errors import InputError
 from lossbook.tasks.models.placement import DTYPES
 
@@ -33,21 +34,39 @@ def _arguments(given: list[object]) -> list[str]:
 class QuantizerOptions(TypedDict, total=False):
     """Where the tool is, and what it is told beside the scheme."""
 
-    tool_dir: Annotated[Spec | None, Option("The folder of llama.cpp's programs. Default: the PATH.", "DIR")]
+    tool_dir: Annotated[
+        Spec | None, Option(Heading.QUANTIZER, "Where llama.cpp's programs are installed. Default: on the PATH.", "DIR")
+    ]
     converter: Annotated[
-        Spec | None, Option("llama.cpp's convert_hf_to_gguf.py, for a base that is not a GGUF file.", "FILE")
+        Spec | None,
+        Option(
+            Heading.QUANTIZER,
+            "llama.cpp's convert_hf_to_gguf.py, or its folder. It is needed unless BASE is a GGUF file.",
+            "FILE",
+        ),
     ]
     python: Annotated[
-        Spec | None, Option("The environment of llm-compressor or the converter. Default: lossbook's own.", "PATH")
+        Spec | None,
+        Option(
+            Heading.QUANTIZER,
+            "The Python environment that has llm-compressor or runs the converter. Default: lossbook's own.",
+            "PATH",
+        ),
     ]
     command: Annotated[
         str | Sequence[Spec] | None,
-        Option("Another tool's arguments, with {base}, {out}, {scheme}, {calibration}.", "WORDS", parse=_arguments),
+        Option(
+            Heading.QUANTIZER,
+            "For --with command, what to run. It may use {base}, {out}, {scheme} and {calibration}.",
+            "WORDS",
+            parse=_arguments,
+        ),
     ]
     tensor_types: Annotated[
         Mapping[str, str] | None,
         Option(
-            "For llama.cpp, the type of the tensors that match, as in attn_v=Q8_0. Repeatable.",
+            Heading.QUANTIZER,
+            "For llama.cpp, set the type of the tensors that match, such as attn_v=Q8_0. Repeatable.",
             "PATTERN=TYPE",
             flag="tensor-type",
             parse=partial(pairs, "tensor-type"),
@@ -56,41 +75,63 @@ class QuantizerOptions(TypedDict, total=False):
     tool_options: Annotated[
         Mapping[str, str | float | bool] | None,
         Option(
-            "A setting of the tool, as in pure=true or group-size=64. Repeatable.",
+            Heading.QUANTIZER,
+            "A setting of the quantizer, such as pure=true or group-size=64. Repeatable.",
             "KEY=VALUE",
             flag="tool-option",
             parse=partial(pairs, "tool-option"),
         ),
     ]
-    threads: Annotated[int | None, Option("The tool's threads. Default: its own choice.", "N", 1)]
+    threads: Annotated[
+        int | None, Option(Heading.QUANTIZER, "Threads for the quantizer. Default: its own choice.", "N", 1)
+    ]
 
 
 class MakeOptions(QuantizerOptions, total=False):
     """A sweep measures its own matrices, so it lacks these."""
 
-    imatrix: Annotated[Spec | None, Option("For llama.cpp, use this importance matrix and measure none.", "FILE")]
-    imatrix_out: Annotated[Spec | None, Option("For llama.cpp, also write the importance matrix here.", "FILE")]
+    imatrix: Annotated[
+        Spec | None,
+        Option(Heading.QUANTIZER, "For llama.cpp, use this importance matrix instead of measuring one.", "FILE"),
+    ]
+    imatrix_out: Annotated[
+        Spec | None, Option(Heading.QUANTIZER, "For llama.cpp, also write the importance matrix to this file.", "FILE")
+    ]
 
 
 class SizeOptions(EngineOptions, total=False):
     size: Annotated[
         str | SupportsIndex | None,
         Option(
-            "In place of --scheme, choose each tensor's type to fit this: 4.5GB, or Q4_K_M's size.", "SIZE", parse=str
+            Heading.SIZE,
+            "Instead of --scheme, find the best GGUF file within a size, such as 4.5GB, or Q4_K_M for that scheme's.",
+            "SIZE",
+            parse=str,
         ),
     ]
     holdout: Annotated[
-        Spec | Sequence[Spec] | None, Option("For --size, text that the result is judged on. Repeatable.", "SOURCE")
+        Spec | Sequence[Spec] | None,
+        Option(
+            Heading.SIZE, "Text to judge the candidates on, which is not in the calibration set. Repeatable.", "SOURCE"
+        ),
     ]
-    holdout_field: Annotated[str | None, Option("As --field, for --holdout.", "NAME", in_file=False)]
-    limit: Annotated[int | None, Option("Judge on only the first N windows of each --holdout.", "N", 1)]
-    dtype: Annotated[str | None, Option("For --size, the dtype that the models run in.", "TYPE", choices=DTYPES)]
+    holdout_field: Annotated[
+        str | None, Option(Heading.SIZE, "The column that has the text of --holdout.", "NAME", in_file=False)
+    ]
+    limit: Annotated[int | None, Option(Heading.SIZE, "Judge on only the first N windows of each --holdout.", "N", 1)]
+    dtype: Annotated[
+        str | None,
+        Option(Heading.SIZE, "The dtype in which the models are run, such as bfloat16.", "TYPE", choices=DTYPES),
+    ]
 
 
 class BuildOptions(RecipeOptions, TokenFileOptions, ReadOptions, total=False):
     """For a calibration that is given as a recipe."""
 
-    data: Annotated[Spec | None, Option("The text, where --calibration is a recipe.", "SOURCE")]
+    data: Annotated[
+        Spec | None,
+        Option(Heading.SET, "The text, if --calibration is a recipe with parts that name no source.", "SOURCE"),
+    ]
 
 
 class QuantizeOptions(MakeOptions, SizeOptions, BuildOptions, LoadOptions, RunOptions): ...
@@ -98,11 +139,14 @@ class QuantizeOptions(MakeOptions, SizeOptions, BuildOptions, LoadOptions, RunOp
 
 class RunProjectOptions(ProjectOptions, total=False):
     allow_commands: Annotated[
-        bool, Option("Trust the project for this run, as `lossbook trust` does for good.", in_file=False)
+        bool, Option(Heading.PERMISSIONS, "Trust the project for this run only. See `lossbook trust`.", in_file=False)
     ]
     notify: Annotated[
         str | Sequence[str] | None,
         Option(
-            "Tell this Apprise URL what is newly wrong. Repeatable. Default: LOSSBOOK_NOTIFY.", "URL", in_file=False
+            Heading.MAIN,
+            "Send new failures to this Apprise URL, such as slack://TOKEN. Repeatable. Default: LOSSBOOK_NOTIFY.",
+            "URL",
+            in_file=False,
         ),
     ]

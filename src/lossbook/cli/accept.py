@@ -17,11 +17,15 @@ def command(
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help="Its path, its name in the view `gates`, or its digest.")
     ],
-    reason: Annotated[str | None, typer.Option(metavar="TEXT", help="Why. It is kept with the failures.")] = None,
-    undo: Annotated[bool, typer.Option("--undo", help="Make its failures count again.")] = False,
+    reason: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Why the failures are expected. It is kept with them.")
+    ] = None,
+    undo: Annotated[bool, typer.Option("--undo", help="Take the acceptance back.")] = False,
     **options: Any,
 ) -> None:
-    """Settle a model's present failures, so that later runs pass. New weights, or another limit, are judged afresh.
+    """Accept a model's failures, so that later runs pass.
+
+    New weights, data or limits are judged afresh.
 
     \b
     Example:

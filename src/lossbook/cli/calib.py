@@ -19,19 +19,20 @@ if TYPE_CHECKING:
     from lossbook.flows.outcome import Outcome
 
 
-@with_options(CalibOptions, without="exports")
+@with_options(CalibOptions, without="exports", main="data out rows length")
 def command(
     recipe: Annotated[
-        str, typer.Argument(metavar="RECIPE", help="exl2, exl2-measure, concat, awq, gptq, or a TOML file.")
+        str, typer.Argument(metavar="RECIPE", help="Your own .toml file, or gptq, awq, exl2, exl2-measure or concat.")
     ],
     tokenizer: Annotated[
         str | None, typer.Option(metavar="MODEL", help="The model to be quantized: a Hub id, a folder or a .gguf file.")
     ] = None,
     tools: Annotated[
-        list[str] | None, typer.Option("--for", metavar="TOOL", help=f"Export for {', '.join(TOOLS)}. Repeatable.")
+        list[str] | None,
+        typer.Option("--for", metavar="TOOL", help=f"Also export it for a tool: {', '.join(TOOLS)}. Repeatable."),
     ] = None,
     print_recipe: Annotated[
-        bool, typer.Option("--print", help="Print the recipe, to edit, and build nothing.")
+        bool, typer.Option("--print", help="Print the recipe for you to edit, and build nothing.")
     ] = False,
     json: Json = False,
     **options: Any,
@@ -39,7 +40,7 @@ def command(
     """Build a calibration set for a quantizer.
 
     \b
-    Example:
+    Examples:
       lossbook calib gptq --tokenizer HuggingFaceTB/SmolLM2-135M --data corpus.jsonl --out set.safetensors
       lossbook calib awq --print > mine.toml
     """

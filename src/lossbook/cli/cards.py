@@ -11,6 +11,7 @@ import typer
 
 from lossbook.cli.output import TABLE_ROWS, complain, print_table
 from lossbook.flows.options.declare import check_choice, declared, listed
+from lossbook.flows.options.headings import Heading
 from lossbook.store.errors import InputError
 from lossbook.store.formatting import CONTROL
 from lossbook.tasks.models.placement import DTYPES
@@ -18,7 +19,12 @@ from lossbook.tasks.models.placement import DTYPES
 if TYPE_CHECKING:
     from lossbook.flows.outcome import Outcome
 
-Format = Annotated[str, typer.Option(metavar="table|markdown", help="markdown is for a model card.")]
+Format = Annotated[
+    str,
+    typer.Option(
+        metavar="table|markdown", help="markdown gives a table for a model card.", rich_help_panel=Heading.OUTPUT.value
+    ),
+]
 Show = Callable[["Outcome"], None]
 # What says where results go, or how hard one machine works, and cannot move a figure.
 LOCAL = (

@@ -11,10 +11,12 @@ from lossbook.flows.options.groups import CheckOptions
 from lossbook.store.formatting import visible
 
 
-@with_options(CheckOptions)
+@with_options(CheckOptions, main="device dtype length")
 def command(model: Model, json: Json = False, **options: Any) -> None:
-    """Check that the fast paths are right on this device. A few windows are scored by each, and by the model's plain
-    forward pass. Ends with status 1 if they disagree; the output is what a bug report needs.
+    """Check that lossbook's fast paths are right on this device.
+
+    It scores a few windows with each, and with the model's plain forward pass. If they disagree, the exit status is 1,
+    and the output is what a bug report needs.
 
     \b
     Example:

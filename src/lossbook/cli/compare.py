@@ -20,12 +20,12 @@ if TYPE_CHECKING:
     from lossbook.flows.outcome import Outcome
 
 
-@with_options(CompareOptions)
+@with_options(CompareOptions, main="length limit max_kl engine device")
 def command(
     reference: Annotated[
         str,
         typer.Argument(
-            metavar="REFERENCE", help="The model to measure against, or each model's `previous` or `best` checkpoint."
+            metavar="REFERENCE", help="The model to measure against. For checkpoints, it may be `previous` or `best`."
         ),
     ],
     models: Models,
@@ -34,7 +34,9 @@ def command(
     json: Json = False,
     **options: Any,
 ) -> None:
-    """Measure how far models are from a reference. That is KL divergence, agreement and the perplexity ratio.
+    """Measure how far models are from a reference model.
+
+    You get the KL divergence, how often the top token is the same, and the change in perplexity.
 
     \b
     Example:

@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -11,15 +11,14 @@ from lossbook.cli.outcomes import run_command
 from lossbook.cli.tokenize import show_files
 from lossbook.flows.options.groups import DecodeOptions
 
-if TYPE_CHECKING:
-    pass
-
 
 @with_options(DecodeOptions, without="dask workers")
 def command(
     file: Annotated[str, typer.Argument(metavar="FILE", help="A token file or calibration set.")],
     tokenizer: Tokenizer,
-    out: Annotated[Path, typer.Option(metavar="FILE", help="A text file; or .jsonl, for one line to a row.")],
+    out: Annotated[
+        Path, typer.Option(metavar="FILE", help="The text file to write. A .jsonl file gets a line for each row.")
+    ],
     json: Json = False,
     **options: Any,
 ) -> None:

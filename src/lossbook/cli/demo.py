@@ -13,9 +13,11 @@ if TYPE_CHECKING:
     from lossbook.flows.outcome import Outcome
 
 
-@with_options(ProjectOptions, without="allow_pickle trust_remote_code max_memory dask workers")
+@with_options(ProjectOptions, without="allow_pickle trust_remote_code max_memory dask workers", main="device")
 def command(json: Json = False, **options: Any) -> None:
-    """Score two small models, and ask for the result in SQL. The text is Python's own docs and source.
+    """Score two small models, to try lossbook out.
+
+    The text is Python's own docs and source. It ends with a SQL query on the results.
 
     \b
     Example:

@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from lossbook.flows.outcome import Outcome
 
 
-@with_options(EvalOptions)
+@with_options(EvalOptions, main="length limit protocol by device")
 def command(models: Models, data: Data, format: Format = "table", json: Json = False, **options: Any) -> None:
-    """Score models on a source, token by token. Repeat --data to score several, loading each model once.
+    """Measure the perplexity of models on your data.
 
     \b
     Example:

@@ -15,19 +15,23 @@ if TYPE_CHECKING:
     from lossbook.flows.outcome import Outcome
 
 
-@with_options(FilterOptions, without="stride token_dtype")
+@with_options(FilterOptions, without="stride token_dtype", main="keep length")
 def command(
     model: Model,
     data: OneSource,
-    out: Annotated[Path, typer.Option(metavar="FILE", help="A .jsonl, .json, .parquet, .csv or .tsv file.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The .jsonl, .json, .parquet, .csv or .tsv file to write.")],
     reference: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="Rank by the ratio to this model's perplexity.")
+        str | None, typer.Option(metavar="MODEL", help="Rank rows by MODEL's perplexity divided by this model's.")
     ] = None,
-    protocol: Annotated[str, typer.Option(metavar="NAME", help="documents, rolling or responses.")] = "documents",
+    protocol: Annotated[
+        str, typer.Option(metavar="NAME", help="How a row is scored: documents, rolling or responses.")
+    ] = "documents",
     json: Json = False,
     **options: Any,
 ) -> None:
-    """Write the rows of a source that suit a model, or meet a condition. Cached scores are not computed again.
+    """Keep the rows of a corpus that a model predicts best.
+
+    You can also keep rows within bounds, or those that meet a condition.
 
     \b
     Example:

@@ -9,10 +9,14 @@ from lossbook.store.formatting import visible
 
 
 def command(
-    score_id: Annotated[str, typer.Argument(metavar="SCORE_ID", help="From the view `perplexity`.")],
+    score_id: Annotated[
+        str, typer.Argument(metavar="SCORE_ID", help="As `eval` prints it, or from the view `perplexity`.")
+    ],
     store: StoreFolder = None,
 ) -> None:
-    """Hide a mistaken score from `perplexity` and `comparisons`. It stays in the history, and is back if asked for.
+    """Hide a score that was a mistake.
+
+    It leaves the views `perplexity` and `comparisons`, but stays in the history. Asking for it again brings it back.
 
     \b
     Example:

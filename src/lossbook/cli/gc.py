@@ -1,7 +1,7 @@
 """The command `gc`."""
 
 from collections import Counter
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -11,28 +11,33 @@ from lossbook.flows.quantities import parse_size
 from lossbook.store.folder import Store
 from lossbook.store.formatting import size
 
-if TYPE_CHECKING:
-    pass
-
 
 def command(
     older_than: Annotated[
-        str | None, typer.Option(metavar="AGE", help="Take what no run has used for this long, as in 30d or 12h.")
+        str | None, typer.Option(metavar="AGE", help="Delete what no run has used for this long, such as 30d or 12h.")
     ] = None,
     max_size: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Take the least recently used until this is left, as in 20GB.")
+        str | None,
+        typer.Option(
+            metavar="SIZE", help="Delete the least recently used files until this much is left, such as 20GB."
+        ),
     ] = None,
     per_token: Annotated[
-        bool, typer.Option("--per-token", help="Take per-token values too; only the model can make them again.")
+        bool, typer.Option("--per-token", help="Delete per-token values too. Getting them back needs the model.")
     ] = False,
     weights: Annotated[
-        bool, typer.Option("--weights", help="Take only quantized and converted models; alone, all of them.")
+        bool,
+        typer.Option(
+            "--weights", help="Delete only quantized and converted models: all, unless you give an age or a size."
+        ),
     ] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would be taken, and take nothing.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would be deleted, and delete nothing.")] = False,
     store: StoreFolder = None,
     json: Json = False,
 ) -> None:
-    """Free space. Scores, their lineage and registered calibration sets always stay. Safe beside running flows.
+    """Free disk space in the store.
+
+    Scores, their lineage and registered calibration sets always stay. It is safe while other commands run.
 
     \b
     Example:

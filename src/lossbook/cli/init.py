@@ -9,7 +9,9 @@ from lossbook.store.errors import InputError
 
 
 def command(file: ProjectFile = Path("lossbook.toml")) -> None:
-    """Write a starter project file, and trust it.
+    """Write a project file to start from.
+
+    The new file is trusted, as by `lossbook trust`.
 
     \b
     Example:

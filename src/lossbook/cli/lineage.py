@@ -21,7 +21,9 @@ def command(
     store: StoreFolder = None,
     json: Json = False,
 ) -> None:
-    """Print what something was made from, and what was made from it.
+    """Show where a model, file or score came from.
+
+    It also shows what was made from it.
 
     \b
     Example:

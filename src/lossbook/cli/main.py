@@ -8,24 +8,43 @@ import os
 import signal
 import sys
 import traceback
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperGroup
 
 from lossbook.cli import server
 from lossbook.cli.options import Command
 from lossbook.cli.output import complain
 from lossbook.store.errors import InputError, LossbookError, refuse_secrets
 
-# Each is the function `command` in the module of its name.
-COMMANDS = """demo eval compare calib tokenize decode trace filter check sql lineage quantize sweep register report
-    init trust run serve accept verify gc merge push pull forget""".split()  # noqa: SIM905
+COMMANDS_BY_HEADING = {
+    "Score models": ["demo", "eval", "compare", "trace", "filter", "check"],
+    "Calibrate and quantize": ["calib", "quantize", "sweep", "register"],
+    "Token files": ["tokenize", "decode"],
+    "Look at results": ["sql", "report", "lineage"],
+    "Run a project": ["init", "run", "serve", "accept", "trust", "server"],
+    "Share and look after the store": ["push", "pull", "merge", "gc", "verify", "forget"],
+}
+# Each is the function `command` in the module of its name. `server` has commands of its own.
+COMMANDS = [name for names in COMMANDS_BY_HEADING.values() for name in names if name != "server"]
+
+
+class Commands(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        """A command's summary is the first line of its docstring."""
+        width = max(map(len, self.commands))
+        for heading, names in COMMANDS_BY_HEADING.items():
+            rows = [(name.ljust(width), str(self.commands[name].help).splitlines()[0]) for name in names]
+            with formatter.section(heading):
+                formatter.write_dl(rows)
 
 
 def make_app(chosen: str | None = None) -> typer.Typer:
     """With the `chosen` command alone, if it is one: building the flags of all would slow a cached run."""
     app = typer.Typer(
         name="lossbook",
+        cls=Commands,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
@@ -34,7 +53,7 @@ def make_app(chosen: str | None = None) -> typer.Typer:
     )
     for name in [chosen] if chosen in COMMANDS else COMMANDS:
         command = importlib.import_module(f"lossbook.cli.{name}").command
-        app.command(name, cls=Command, short_help=str(command.__doc__).split(".")[0] + ".")(command)
+        app.command(name, cls=Command, short_help=str(command.__doc__).splitlines()[0])(command)
     app.add_typer(server.app, name="server")
     return app
 
@@ -52,8 +71,8 @@ def lossbook(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Score language models, build calibration sets and tokenize corpora. Nothing is computed twice, and every
-    result is one SQL query away.
+    """Score and quantize language models, build calibration sets and tokenize corpora. Nothing is computed twice, and
+    every result is one SQL query away. `lossbook COMMAND --help` lists a command's options.
 
     \b
     Example:

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -10,16 +10,15 @@ from lossbook.cli.options import Json, StoreFolder
 from lossbook.cli.output import as_json, complain
 from lossbook.store.folder import Store
 
-if TYPE_CHECKING:
-    pass
-
 
 def command(
     other: Annotated[Path, typer.Argument(metavar="STORE", help="The store to take results from. It is not changed.")],
     store: StoreFolder = None,
     json: Json = False,
 ) -> None:
-    """Bring in another store's results. They may be from a rented GPU machine, say.
+    """Copy another store's results into this one.
+
+    Use it to bring results home from a rented GPU machine, for example.
 
     \b
     Example:

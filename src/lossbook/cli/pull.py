@@ -9,7 +9,7 @@ from lossbook.flows.options.transfers import PullOptions
 
 @with_options(PullOptions)
 def command(url: Url = None, json: Json = False, **options: Any) -> None:
-    """Download a remote's results. With --light, the team's leaderboard comes without the large objects.
+    """Download results from a shared cache.
 
     \b
     Example:

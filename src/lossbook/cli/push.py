@@ -15,13 +15,18 @@ if TYPE_CHECKING:
 
 Url = Annotated[
     str | None,
-    typer.Argument(metavar="URL", help="An fsspec URL or a folder. Default: LOSSBOOK_REMOTE, else the project file's."),
+    typer.Argument(
+        metavar="URL",
+        help="A folder, or a URL such as s3://team/lossbook. Default: LOSSBOOK_REMOTE, else the project file's.",
+    ),
 ]
 
 
 @with_options(PushOptions)
 def command(url: Url = None, json: Json = False, **options: Any) -> None:
-    """Upload what a remote lacks. That includes the corpus's text and tokens, but no model weights unless asked.
+    """Upload results to a shared cache.
+
+    That includes the text and tokens of your data, but no model weights unless you ask.
 
     \b
     Example:

@@ -8,34 +8,40 @@ import typer
 from lossbook.cli.options import Json, with_options
 from lossbook.cli.outcomes import run_command
 from lossbook.cli.output import print_table
-from lossbook.cli.register import Tags, parse_tags, show_models
+from lossbook.cli.register import Name, Tags, parse_tags, show_models
 from lossbook.flows.options.quantizers import QuantizeOptions
 from lossbook.store.formatting import interval, number, size, visible
 from lossbook.tasks.quantizers.table import QUANTIZERS
 
+Base = Annotated[str, typer.Argument(metavar="BASE", help="The model to quantize: a Hub id, a folder or a .gguf file.")]
+Tool = Annotated[str, typer.Option("--with", metavar="TOOL", help=f"The quantizer: {', '.join(QUANTIZERS)}.")]
 
-@with_options(QuantizeOptions)
+
+@with_options(QuantizeOptions, main="size")
 def command(
-    base: Annotated[str, typer.Argument(metavar="BASE", help="A Hub id, a folder or a .gguf file.")],
-    tool: Annotated[str, typer.Option("--with", metavar="TOOL", help=f"{', '.join(QUANTIZERS)}.")],
+    base: Base,
+    tool: Tool,
     out: Annotated[str, typer.Option("--out", metavar="PATH", help="The .gguf file or the folder to write.")],
     scheme: Annotated[
         list[str] | None,
         typer.Option(
             "--scheme",
             metavar="SCHEME",
-            help="Such as Q4_K_M; or GPTQ-W4A16, AWQ-W4A16, RTN-W8A16. Repeatable, with {scheme} in --out.",
+            help="Such as Q4_K_M, or GPTQ-W4A16 for llm-compressor. For several, repeat it and put {scheme} in --out.",
         ),
     ] = None,
     calibration: Annotated[
-        str | None, typer.Option(metavar="SET", help="A set's file or name, a recipe, or none (the default).")
+        str | None,
+        typer.Option(metavar="SET", help="A calibration set's name or file, or a recipe to build. Default: none."),
     ] = None,
-    name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="Its name in the view `models`.")] = None,
+    name: Name = None,
     tag: Tags = None,
     json: Json = False,
     **options: Any,
 ) -> None:
-    """Quantize a model with llama.cpp, llm-compressor or any command. It is registered with its base and its set.
+    """Quantize a model with llama.cpp, llm-compressor or any command.
+
+    The result is cached, with a record of its base model and its calibration set.
 
     \b
     Examples:

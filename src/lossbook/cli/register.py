@@ -9,9 +9,23 @@ from lossbook.cli.options import Json, Model, with_options
 from lossbook.cli.outcomes import run_command
 from lossbook.flows.options.declare import pairs
 from lossbook.flows.options.groups import RegisterOptions
+from lossbook.flows.options.headings import Heading
 from lossbook.store.formatting import size, visible
 
-Tags = Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Anything else; may be repeated.")]
+Name = Annotated[
+    str | None,
+    typer.Option(
+        "--name", metavar="NAME", help="What to call the model in results.", rich_help_panel=Heading.RESULTS.value
+    ),
+]
+Tags = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="KEY=VALUE",
+        help="A label for the model, such as method=gptq. Repeatable.",
+        rich_help_panel=Heading.RESULTS.value,
+    ),
+]
 
 
 @with_options(RegisterOptions, without="force dry_run reuse_across_versions dask workers quiet")
@@ -19,14 +33,17 @@ def command(
     model: Model,
     base: Annotated[str | None, typer.Option(metavar="MODEL", help="The model that it was made from.")] = None,
     calibration: Annotated[
-        str | None, typer.Option(metavar="SET", help="The calibration set used: its file, an export, or its name.")
+        str | None,
+        typer.Option(metavar="SET", help="The set that it was calibrated on: its name, its file or an export."),
     ] = None,
-    name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="Its name in the view `models`.")] = None,
+    name: Name = None,
     tag: Tags = None,
     json: Json = False,
     **options: Any,
 ) -> None:
-    """Record where a model came from. Its lineage then runs through the quantizer.
+    """Record the base and calibration set of a model made elsewhere.
+
+    `lineage` then shows them, and `compare` warns if the set overlaps the evaluation text.
 
     \b
     Example:

@@ -13,14 +13,20 @@ def command(
     out: Annotated[Path, typer.Option("--out", metavar="FILE", help="The .html file to write.")] = Path("report.html"),
     only: Annotated[
         list[str] | None,
-        typer.Option("--only", metavar="REF", help="Only the results with this score id, model or name. Repeatable."),
+        typer.Option(
+            "--only",
+            metavar="REF",
+            help="Show only the results with this score id, model or name, which may be a glob. Repeatable.",
+        ),
     ] = None,
     store: StoreFolder = None,
 ) -> None:
-    """Write the store's results as one HTML page. It needs no network, and quotes passages of the scored text.
+    """Write the results as one HTML page.
+
+    The page needs no network. It quotes the scored text, so read it before you share it.
 
     \b
-    Example:
+    Examples:
       lossbook report --out report.html
       lossbook report --only 'run/*' --out run.html
     """

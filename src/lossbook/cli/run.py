@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     from lossbook.flows.outcome import Outcome
 
 
-@with_options(RunProjectOptions)
+@with_options(RunProjectOptions, main="dry_run")
 def command(file: ProjectFile = Path("lossbook.toml"), json: Json = False, **options: Any) -> None:
-    """Bring all that a project file asks for up to date.
+    """Compute whatever a project file asks for that is not cached.
 
     \b
     Example:

@@ -10,7 +10,9 @@ from lossbook.flows.options.quantizers import RunProjectOptions
 
 @with_options(RunProjectOptions, without="force dry_run quiet")
 def command(file: ProjectFile = Path("lossbook.toml"), **options: Any) -> None:
-    """Run a project on its schedules. They are Prefect deployments, served until Ctrl-C.
+    """Run a project on its schedules, until Ctrl-C.
+
+    Each schedule is a Prefect deployment, and each run reads the project file again.
 
     \b
     Example:

@@ -13,7 +13,9 @@ app = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
 
 @app.callback()
 def server_() -> None:
-    """See or stop the local Prefect server. lossbook starts and stops it by itself.
+    """See or stop the local Prefect server.
+
+    lossbook starts and stops it by itself.
 
     \b
     Example:
@@ -59,7 +61,9 @@ def stop(force: Annotated[bool, typer.Option("--force", help="Stop it even while
 
 @app.command()
 def ui(hold: Annotated[bool, typer.Option("--hold", help="Keep the server up until Ctrl-C.")] = False) -> None:
-    """Start the local server if need be, and print the address of Prefect's web UI.
+    """Print the address of Prefect's web UI.
+
+    It starts the local server if need be.
 
     \b
     Example:

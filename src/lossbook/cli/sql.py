@@ -28,14 +28,17 @@ def command(
     ] = None,
     format: Annotated[str, typer.Option(metavar="table|csv|json|markdown", help="How to print the rows.")] = "table",
     exact: Annotated[
-        bool, typer.Option("--exact", help="In CSV, leave formulas and control characters as they are.")
+        bool,
+        typer.Option("--exact", help="In CSV, do not escape control characters or text that looks like a formula."),
     ] = False,
     store: StoreFolder = None,
 ) -> None:
-    """Query the catalog. This cannot change the store.
+    """Query the results with SQL.
+
+    A query cannot change the store.
 
     \b
-    Example:
+    Examples:
       lossbook sql "SELECT model, dataset, perplexity FROM perplexity ORDER BY perplexity"
       lossbook sql
     """

@@ -9,12 +9,12 @@ import typer
 from lossbook.api.markdown import escaped, table_lines
 from lossbook.cli.cards import Format, print_breakdowns, shown_as
 from lossbook.cli.eval import describe
-from lossbook.cli.options import Data, Json, with_options
+from lossbook.cli.options import SOURCE, Json, with_options
 from lossbook.cli.outcomes import run_command
 from lossbook.cli.output import print_table
+from lossbook.cli.quantize import Base, Tool
 from lossbook.flows.options.sweeps import SweepOptions
 from lossbook.store.formatting import interval, number, size
-from lossbook.tasks.quantizers.table import QUANTIZERS
 
 if TYPE_CHECKING:
     from lossbook.flows.outcome import Outcome
@@ -35,23 +35,30 @@ COLUMNS = (
 FIGURES = range(2, 9)
 
 
-@with_options(SweepOptions, without="experiment step")
+@with_options(SweepOptions, without="experiment step", main="seeds calibration_data length limit")
 def command(
-    base: Annotated[str, typer.Argument(metavar="BASE", help="A Hub id, a folder or a .gguf file.")],
-    tool: Annotated[str, typer.Option("--with", metavar="TOOL", help=f"{', '.join(QUANTIZERS)}.")],
+    base: Base,
+    tool: Tool,
     schemes: Annotated[list[str], typer.Option("--scheme", metavar="SCHEME", help="Such as Q4_K_M. Repeatable.")],
-    data: Data,
+    data: Annotated[
+        list[str], typer.Option("--data", metavar="SOURCE", help=f"The text to judge on. {SOURCE} Repeatable.")
+    ],
     recipes: Annotated[
         list[str] | None,
         typer.Option(
-            "--recipe", metavar="RECIPE", help="A built-in one, a .toml file, or none (the default). Repeatable."
+            "--recipe",
+            metavar="RECIPE",
+            help="A .toml file, a built-in recipe, or none for no calibration (the default). Repeatable.",
         ),
     ] = None,
     format: Format = "table",
     json: Json = False,
     **options: Any,
 ) -> None:
-    """Quantize with each scheme, recipe and seed, compare each result with the base, and say which recipe is best.
+    """Find the calibration recipe that quantizes a model best.
+
+    It quantizes with each scheme, recipe and seed, compares each result with the base, and says which differences are
+    real.
 
     \b
     Example:

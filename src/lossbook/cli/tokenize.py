@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lossbook.cli.options import Json, Tokenizer, with_options
+from lossbook.cli.options import SOURCE, Json, Tokenizer, with_options
 from lossbook.cli.outcomes import run_command
 from lossbook.cli.output import print_columns
 from lossbook.flows.options.groups import TokenizeOptions
@@ -16,15 +16,15 @@ if TYPE_CHECKING:
     from lossbook.flows.outcome import Outcome
 
 
-@with_options(TokenizeOptions)
+@with_options(TokenizeOptions, main="field length")
 def command(
-    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A file, folder, glob or hf:NAME[:CONFIG][:SPLIT].")],
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help=SOURCE)],
     tokenizer: Tokenizer,
-    out: Annotated[Path, typer.Option(metavar="FILE", help="A .bin, .parquet or .safetensors file.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The .bin, .parquet or .safetensors file to write.")],
     json: Json = False,
     **options: Any,
 ) -> None:
-    """Write a source as a token file.
+    """Tokenize a corpus into a file for training.
 
     \b
     Example:

@@ -19,17 +19,27 @@ SHADES = ((1, "green"), (3, "yellow"), (6, "dark_orange"), (float("inf"), "bold 
 BAR_NATS = 16
 
 
-@with_options(TraceOptions, without="limit sums_only shard_tokens dask workers")
+@with_options(TraceOptions, without="limit sums_only shard_tokens dask workers", main="protocol length tokenizer")
 def command(
     data: OneSource,
     model: Annotated[
-        str | None, typer.Argument(metavar="MODEL", help="Leave it out, and give --tokenizer, to see no losses.")
+        str | None,
+        typer.Argument(
+            metavar="MODEL", help="A Hub id, a folder or a .gguf file. To see only tokens, give --tokenizer instead."
+        ),
     ] = None,
-    index: Annotated[int, typer.Option(metavar="N", help="The document, or in a stream the window, from 0.")] = 0,
+    index: Annotated[
+        int,
+        typer.Option(
+            metavar="N", help="Which document to show, counting from 0. If the protocol joins them, which window."
+        ),
+    ] = 0,
     json: Json = False,
     **options: Any,
 ) -> None:
-    """Show one document position by position. Each has what it predicts, whether that counts, and its loss.
+    """Show one document token by token, with each token's loss.
+
+    It also shows which tokens are scored, which is a quick check of a chat template.
 
     \b
     Example:

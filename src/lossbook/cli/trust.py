@@ -14,9 +14,10 @@ def command(
     project: Annotated[Path, typer.Argument(metavar="PROJECT", help="The project's folder, or its file.")] = Path(),
     undo: Annotated[bool, typer.Option("--undo", help="Stop trusting it.")] = False,
 ) -> None:
-    """Let a project write outside its folder, run programs, and use a remote or a scheduler.
+    """Let a project run code and write outside its folder.
 
-    This holds for the project files and recipes directly in the folder, also after they change.
+    It may then also use a remote or a Dask cluster. This covers the project files and recipes directly in the folder,
+    even after they change.
 
     \b
     Example:

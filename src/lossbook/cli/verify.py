@@ -11,7 +11,9 @@ from lossbook.store.formatting import visible
 
 
 def command(store: StoreFolder = None, json: Json = False) -> None:
-    """Rehash the store, and set aside what is damaged. Ends with status 1 if there was damage.
+    """Check the store's files, and set aside any that are damaged.
+
+    The exit status is 1 if there was damage.
 
     \b
     Example:
