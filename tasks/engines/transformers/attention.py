@@ -114,6 +114,9 @@ def _with_prefixes(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layout: _L
     for queries, places in zip(q.split(own, dim=1), layout.places.to(k.device).split(layout.lengths), strict=True):
         keys, values = k.index_select(1, places), v.index_select(1, places)
         seen = len(places) - queries.shape[1]
+        if not seen:
+            outputs.append(_equal_lengths(queries, keys, values, len(places), scale))
+            continue
         for block in queries.split(QUERIES_AT_ONCE, dim=1):
             seen += block.shape[1]
             outputs.append(_last_tokens(block, keys[:, :seen], values[:, :seen], scale))

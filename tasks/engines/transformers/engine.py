@@ -65,18 +65,18 @@ class Engine:
                 shortcuts.drop_flash_attention(body)
             parameters = body.count_parameters()
             check = _first_check(body, name, owned)
-            _require_causal(check, name)
             self.head: Head | None = check.find_head() if allowed & (Shortcut.TILES | Shortcut.TRITON) else None
+            _require_causal(check, name)
             self._reduce = _reducer(self.head, check, allowed)
             tuned = allowed if owned else Shortcut.NONE
-            layers = shortcuts.speed_up_layers(body, check, self._whole) if Shortcut.LAYERS in tuned else "torch"
-            packing = Shortcut.PACKING in tuned and shortcuts.pack_windows(body, check, self._whole)
-            # Activations quantized with one scale for a whole batch would make a window's losses depend on its company.
-            batching = packing or (Shortcut.BATCHES in allowed and check.holds(self._whole))
+            layers = shortcuts.speed_up_layers(body, check) if Shortcut.LAYERS in tuned else "torch"
             # In 16 bits a batch's shape can change how each activation is rounded. A CPU can afford to do without.
-            batching = batching and (body.device.type != "cpu" or check.dtype.itemsize > 2)
-            may_share = packing and batching and Shortcut.PREFIXES in allowed
-            sharing = may_share and shortcuts.share_prefixes(check, self._whole)
+            may_batch = Shortcut.BATCHES in allowed and (body.device.type != "cpu" or check.dtype.itemsize > 2)
+            packing = sharing = False
+            if Shortcut.PACKING in tuned:
+                packing, sharing = shortcuts.pack_windows(body, check, share=may_batch and Shortcut.PREFIXES in tuned)
+            # Activations quantized with one scale for a whole batch would make a window's losses depend on its company.
+            batching = may_batch and (packing or check.holds())
         if tuned:
             heap.keep_freed_memory()
         self._ids = check.logits.shape[1]
@@ -192,9 +192,6 @@ class Engine:
         packed = self._schedule.packing and not local
         shared = prefixes.shared_lengths(windows) if packed and self._schedule.shared_budget else ()
         return Batch.of(windows, packed=packed, shared=shared)
-
-    def _whole(self, batch: Batch) -> torch.Tensor:
-        return self._logits(batch).whole()
 
     def _logits(self, batch: Batch) -> Logits:
         if self.head is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -18,6 +19,7 @@ LENGTH = 8
 SHARED = 4  # The first two windows start with this many equal ids.
 PROBED = 10  # positions that are probed for causality. Up to 8, a device may use another kernel than for real text.
 PROBES_AT_ONCE = 3
+SAMPLED_IDS = 2048  # Once the head is known, so many of its logits show a change in what it reads as well as all do.
 
 # The error allowed, as a share of the values' spread. Rounding stays well below it, and a wrong formula far above.
 TOLERANCES = {torch.float64: 2e-4, torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
@@ -35,6 +37,7 @@ class SelfCheck:
         self.windows = [Window(row, np.arange(LENGTH + 1) > 0) for row in ids]
         self.batch = Batch.of(self.windows)
         self._heard: list[torch.Tensor] = []
+        self._sampled_head: Head | None = None
         try:
             with ExitStack() as hooks:
                 if body.output is not None:
@@ -49,6 +52,7 @@ class SelfCheck:
             raise model_error(
                 f"{name} failed on a short test input ({type(error).__name__}: {error}). {remedy}", error
             ) from error
+        self._expected = self.logits  # of `_run`
         floats = (parameter.dtype for parameter in body.model.parameters() if parameter.dtype in TOLERANCES)
         self.dtype = max(floats, key=TOLERANCES.__getitem__, default=self.logits.dtype)
         if torch.is_autocast_enabled(body.device.type) and self.dtype == torch.float32:
@@ -95,7 +99,7 @@ class SelfCheck:
         for start in range(1, length, PROBES_AT_ONCE):
             shared = range(start, min(start + PROBES_AT_ONCE, length))
             rows = [first, *(np.concatenate([first[:same], (first[same:] + 1) % count]) for same in shared)]
-            logits = self.body.logits(Batch.of([Window(row, scored) for row in rows]))
+            logits = self._run(Batch.of([Window(row, scored) for row in rows]))
             original, *changed = logits.unflatten(0, (len(rows), length))
             for same, row in zip(shared, changed, strict=True):
                 parts = (slice(same), slice(same - 1, same))  # the last alone too, so that the others do not dilute it
@@ -103,42 +107,65 @@ class SelfCheck:
                     return True
         return False
 
-    def holds(self, run: Callable[[Batch], torch.Tensor], *, packed: bool = False, alone: bool = False) -> bool:
-        """Whether `run` gives the model's logits: in a batch of mixed lengths, or `alone` in the first batch again."""
+    def holds(self, *, packed: bool = False, alone: bool = False) -> bool:
+        """Whether the logits are still the same: in a batch of mixed lengths, or `alone` in the first batch again."""
         if alone:
-            return self._gives(run, self.batch, self.logits)
-        short = Window(self.windows[0].ids[:4], self.windows[0].scored[:4])
-        batch = Batch.of([short, self.windows[1], short], packed=packed)
-        return self._gives(run, batch, torch.cat([self.logits[:3], self.logits[LENGTH:], self.logits[:3]]))
+            return self._gives(self.batch, self._expected)
+        batch = Batch.of([self._short, self.windows[1], self._short], packed=packed)
+        return self._gives(batch, torch.cat([self._expected[:3], self._expected[LENGTH:], self._expected[:3]]))
 
-    def keeps_apart(self, run: Callable[[Batch], torch.Tensor]) -> bool:
+    def keeps_apart(self) -> bool:
         """In 16 bits a small leak between packed windows hides in the rounding. Between runs of one shape it cannot."""
         if self.dtype in (torch.float32, torch.float64):
             return True
         first, second = (Batch.of([window, self.windows[1]], packed=True) for window in self.windows)
-        return succeeds(lambda: self.agrees(run(first)[LENGTH:], run(second)[LENGTH:], 2e-3, torch.float32))
+        return succeeds(lambda: self._is_same(self._run(first)[LENGTH:], self._run(second)[LENGTH:]))
 
-    def shares_prefixes(self, run: Callable[[Batch], torch.Tensor]) -> bool:
-        """Whether a window can take its first tokens from another, and go on further down the row."""
-        first, second = self.windows
-        batch, swapped = (
-            Batch.of([first, *others], packed=True, shared=(0, SHARED, SHARED))
-            for others in ((first, second), (second, first))
-        )
-        if not self._gives(run, batch, torch.cat([self.logits[:LENGTH], self.logits])):
-            return False
-        if self.dtype in (torch.float32, torch.float64):
-            return True
-        # As in `keeps_apart`: the second window must not notice where in the row it is.
-        return succeeds(lambda: self.agrees(run(batch)[-LENGTH:], run(swapped)[LENGTH:-LENGTH], 2e-3, torch.float32))
+    def shares_prefixes(self) -> bool:
+        """Whether a packed window can take its first tokens from another, and go on anywhere further down the row.
 
-    def _gives(self, run: Callable[[Batch], torch.Tensor], batch: Batch, expected: torch.Tensor) -> bool:
-        return succeeds(lambda: self.agrees(run(batch), expected))
+        As in `holds`, some tokens of the first batch are left out, so that a scale taken over a whole batch moves.
+        """
+        batch = Batch.of([self._short, *[self.windows[1]] * 3], packed=True, shared=(0, 0, SHARED, SHARED))
+        expected = torch.cat([self._expected[:3], self._expected[LENGTH:].repeat(3, 1)])
+
+        def is_right() -> bool:
+            logits = self._run(batch)
+            near, far = logits[-2 * LENGTH :].unflatten(0, (2, LENGTH))[:, SHARED:]
+            return self.agrees(logits, expected) and self._is_same(near, far)
+
+        return succeeds(is_right)
+
+    @property
+    def _short(self) -> Window:
+        return Window(self.windows[0].ids[:4], self.windows[0].scored[:4])
+
+    def _run(self, batch: Batch) -> torch.Tensor:
+        if self._sampled_head is None:
+            return self.body.logits(batch)
+        return self._sampled_head.logits(self.body.hidden(batch)).whole()
+
+    def _gives(self, batch: Batch, expected: torch.Tensor) -> bool:
+        return succeeds(lambda: self.agrees(self._run(batch), expected))
+
+    def _is_same(self, ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+        """For results of the same kernels at the same shape, which round alike even in 16 bits."""
+        return self.agrees(ours, theirs, 2e-3, torch.float32)
 
     def find_head(self) -> Head | None:
-        """The head, if the model's logits are a linear map of what it reads, perhaps scaled and capped."""
+        """The head, if the model's logits are a linear map of what it reads, perhaps scaled and capped.
+
+        Later checks then go through it, as scoring does.
+        """
         found: list[Head] = []
-        return found[0] if succeeds(lambda: self._check_head(found)) else None
+        if not succeeds(lambda: self._check_head(found)):
+            return None
+        (head,) = found
+        ids = slice(None, None, max(1, len(head.weight) // SAMPLED_IDS))
+        bias = None if head.bias is None else head.bias[ids].contiguous()
+        self._sampled_head = replace(head, weight=head.weight[ids].contiguous(), bias=bias)
+        self._expected = self.logits[:, ids]
+        return head
 
     def _check_head(self, found: list[Head]) -> bool:
         output = self.body.output

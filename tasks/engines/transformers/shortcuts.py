@@ -4,17 +4,12 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
-import torch
-
 from lossbook.tasks.engines.transformers import attention, norms
-from lossbook.tasks.engines.transformers.batches import Batch
 from lossbook.tasks.engines.transformers.body import Body
 from lossbook.tasks.engines.transformers.cpu import layers
 from lossbook.tasks.engines.transformers.cpu.threads import worker_count
 from lossbook.tasks.engines.transformers.other_attention import usual_attention
 from lossbook.tasks.engines.transformers.self_check import SelfCheck, succeeds
-
-Run = Callable[[Batch], torch.Tensor]
 
 
 def drop_flash_attention(body: Body) -> None:
@@ -23,33 +18,40 @@ def drop_flash_attention(body: Body) -> None:
         body.model.set_attn_implementation(usual_attention(body.model))
 
 
-def pack_windows(body: Body, check: SelfCheck, run: Run) -> bool:
-    """Whether windows can share one row. Recurrent layers and position biases carry state across, and fail here."""
+def pack_windows(body: Body, check: SelfCheck, *, share: bool) -> tuple[bool, bool]:
+    """Whether windows can be in one row, and whether they can also `share` their prefixes there.
+
+    Recurrent layers and position biases carry state across, and fail both. A model that counts positions along the row
+    fails the second.
+    """
+    attention.register()
+    sharing = False
 
     def change(undo: ExitStack) -> bool:
         if body.kernel == "sdpa":
-            attention.register()
             undo.callback(body.model.set_attn_implementation, "sdpa")
             body.model.set_attn_implementation(attention.NAME)
         return body.kernel == attention.NAME or body.kernel.startswith("flash_attention")
 
+    def holds() -> bool:
+        nonlocal sharing
+        sharing = share and check.shares_prefixes()
+        # That batch has windows that share nothing too, but it never runs an installed FlashAttention.
+        packs = (sharing and body.kernel == attention.NAME) or check.holds(packed=True)
+        return packs and check.keeps_apart()
+
     # Models with chunked attention also scale it by the place in the row, too far out for the self-check to see.
     chunked = getattr(body.config, "attention_chunk_size", None)
-    return not chunked and _keep(change, lambda: check.holds(run, packed=True) and check.keeps_apart(run))
+    packing = not chunked and _keep(change, holds)
+    return packing, packing and sharing
 
 
-def share_prefixes(check: SelfCheck, run: Run) -> bool:
-    """Whether packed windows can share their first tokens. A model that counts positions along the row fails here."""
-    attention.register()
-    return check.shares_prefixes(run)
-
-
-def speed_up_layers(body: Body, check: SelfCheck, run: Run) -> str:
+def speed_up_layers(body: Body, check: SelfCheck) -> str:
     """Returns a name for the layers in use."""
     model, head = body.model, body.output
 
     def holds() -> bool:
-        return check.holds(run, alone=True)
+        return check.holds(alone=True)
 
     def fuse(undo: ExitStack) -> bool:
         return layers.fuse_activations(model, holds, undo)

@@ -192,8 +192,16 @@ def test_the_rounding_of_16_bits_does_not_hide_wrong_positions(sound):
     body = Body(build().bfloat16() if sound else counting_along_the_row(torch.bfloat16))
     check = SelfCheck(body, "tiny")
     check.tolerance = 1
-    assert shortcuts.pack_windows(body, check, body.logits)
-    assert shortcuts.share_prefixes(check, body.logits) == sound
+    assert shortcuts.pack_windows(body, check, share=True) == (True, sound)
+
+
+def test_the_proof_costs_no_forward_pass_of_its_own():
+    def passes(allowed):
+        sizes = rows_fed(model := build())
+        Engine(model, name="tiny", allowed=allowed)
+        return len(sizes)
+
+    assert passes(Shortcut.ALL) == passes(Shortcut.ALL & ~Shortcut.PREFIXES)
 
 
 def test_an_installed_flash_attention_gives_way_for_shared_prefixes_only(monkeypatch):
@@ -202,7 +210,8 @@ def test_an_installed_flash_attention_gives_way_for_shared_prefixes_only(monkeyp
     body = Body(model)
     check = SelfCheck(body, "tiny")
     model.config._attn_implementation = "flash_attention_2"
-    assert shortcuts.share_prefixes(check, body.logits) and body.kernel == "flash_attention_2"
+    attention.register()
+    assert check.shares_prefixes() and body.kernel == "flash_attention_2"
 
 
 def test_the_cuda_kernel_is_given_each_windows_queries_and_all_its_keys(monkeypatch):

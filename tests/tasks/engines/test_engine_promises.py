@@ -141,8 +141,16 @@ def test_fused_norms_do_not_cost_a_model_its_worker_threads(monkeypatch):
     assert "fused norms" in details["layers"] and details["lanes"] == 2
 
 
-def test_a_model_that_sees_ahead_is_refused():
-    model = transformers.BertLMHeadModel(transformers.BertConfig(**SHAPE | {"initializer_range": 0.05}))
+@pytest.mark.parametrize(("family", "packed"), [("phi", True), ("lfm2", False)])
+def test_a_sample_of_a_wide_heads_logits_passes_and_fails_the_same_shortcuts(family, packed):
+    details = scores_as_itself(build(family, vocab_size=7000)).details
+    assert details["head"] == "tiled" and details["packed"] == details["shared_prefixes"] == packed
+
+
+@pytest.mark.parametrize("ids", [IDS, 7000])
+def test_a_model_that_sees_ahead_is_refused(ids):
+    config = transformers.BertConfig(**SHAPE | {"initializer_range": 0.05, "vocab_size": ids})
+    model = transformers.BertLMHeadModel(config)
     with pytest.raises(InputError, match="bert is not a causal language model"):
         Engine(model, name="bert")
 
