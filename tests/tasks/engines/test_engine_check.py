@@ -106,7 +106,7 @@ BARE = """
 import runpy, sys
 sys.modules.update(dict.fromkeys(sys.argv[1].split()))
 sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in repr(finder).lower()]
-sys.argv = "gpu.py tiny --device cpu --length 32 --windows 1 --rounds 1".split()
+sys.argv = "gpu.py tiny --device cpu --length 48 --windows 1 --rounds 1 --peak 1".split()
 runpy.run_module("gpu", run_name="__main__")
 import pytest
 sys.exit(pytest.main("-q -p no:cacheprovider tests/tasks/engines/test_engine_gpu.py".split()))
@@ -119,10 +119,11 @@ ALWAYS_THERE = {"filelock", "huggingface_hub", "jinja2", "numpy", "safetensors",
 def test_the_gpu_benchmark_and_tests_need_only_torch_transformers_and_the_checkout():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     absent = {line.partition(">")[0] for line in declared} - ALWAYS_THERE | {"hypothesis", "peft"}
-    assert {"prefect", "duckdb", "accelerate", "psutil"} <= absent
+    assert {"prefect", "duckdb", "pyarrow", "accelerate", "psutil"} <= absent
     path = os.pathsep.join(str(ROOT / folder) for folder in ("src", "benchmarks"))
-    env = os.environ | {"PYTHONPATH": path, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "--collect-only"}
+    env = os.environ | {"PYTHONPATH": path, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     command = [sys.executable, "-c", BARE, " ".join(absent)]
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "Passed" in done.stdout and "tiny documents:" in done.stdout and "tests collected" in done.stdout
+    for words in ("Passed", "of the bfloat16 peak", "documents:", "chats:", "sensitivities:", " passed"):
+        assert words in done.stdout
