@@ -6,7 +6,6 @@ from pathlib import Path
 
 import duckdb
 
-from lossbook.catalog.meanings import meanings
 from lossbook.store.folder import Store
 from lossbook.store.keys import digest_of
 
@@ -74,6 +73,8 @@ def create_views(connection: duckdb.DuckDBPyConnection, store: Store, *, in_stor
 
 
 def _add_comments(connection: duckdb.DuckDBPyConnection) -> None:
+    from lossbook.catalog.meanings import meanings
+
     statements = []
     for name, column, comment in meanings():
         if column is None:

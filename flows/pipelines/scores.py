@@ -10,7 +10,6 @@ from lossbook.flows.options.groups import LoadOptions, Spec, StepOptions, TraceO
 from lossbook.flows.pipelines.columns import check_column
 from lossbook.flows.pipelines.gates import judge, totals_of
 from lossbook.flows.pipelines.metrics import check_metrics, measured
-from lossbook.flows.pipelines.tokenizer_check import tokenizer_warnings
 from lossbook.flows.pipelines.windows import EvalData, Windows
 from lossbook.flows.run import Run
 from lossbook.store.artifacts import Stored
@@ -145,6 +144,8 @@ class Evaluation:
             run.note(f"{self.model.name}: the tiled head failed its check, so its own logits were used.")
         given = (*self.model.notes, *self.data.tokenizer.notes, *self.data.source.notes)
         if engine_named(self.engine.name).HAS_TOKENIZER:
+            from lossbook.flows.pipelines.tokenizer_check import tokenizer_warnings
+
             own += tokenizer_warnings(run, self.model, self.data, windows)
         own += self.model.training.notes(self.model.name)
         body = self.names | self.digests | self.model.training.body | run.warnings(*own, *given)

@@ -2,6 +2,8 @@
 
 It runs before a store is used, and again when `merge` or `pull` has brought older files. Each of its steps can be
 repeated, and the number in `store.json` is raised last, so after a kill the next command finishes it.
+
+Every command imports this module, so the others are imported only when there is something to migrate.
 """
 
 import atexit
@@ -16,11 +18,8 @@ from pathlib import Path
 
 from lossbook.store import journal
 from lossbook.store.folder import DAMAGED, FORMAT, Store, leave_mark
-from lossbook.store.migrations.faults import is_suspect, lacks_kl_sums
-from lossbook.store.migrations.rewrite import rewrite
 from lossbook.store.records import Record, parse_record, retired_mark
 
-__all__ = ["add_record", "importing", "is_suspect", "migrate", "needs_migration", "readable"]
 UNFINISHED_FORMAT = 2
 
 log = logging.getLogger("lossbook")
@@ -46,6 +45,8 @@ def readable(store: Store) -> Store:
 
 def needs_migration(contents: Iterable[bytes], records: Iterable[Record], objects: Collection[str]) -> bool:
     """Of the records and runs that are about to be added, and of new `objects` for any of these `records`."""
+    from lossbook.store.migrations.faults import lacks_kl_sums
+
     completes = any(lacks_kl_sums(record) and record.pieces[0].file in objects for record in records)
     return completes or any(json.loads(content).get("format") != FORMAT for content in contents)
 
@@ -61,6 +62,8 @@ def importing(store: Store, *sources: Store) -> Iterator[None]:
 
 def add_record(store: Store, name: str, content: bytes) -> None:
     """From another store. One that may be wrong serves no hit until the migration has looked at it."""
+    from lossbook.store.migrations.faults import is_suspect
+
     if is_suspect(parse_record(name, content)):
         leave_mark(retired_mark(store, name))
     journal.add(store, name, content)
@@ -72,6 +75,8 @@ def _locked(store: Store) -> contextlib.AbstractContextManager[None]:
 
 
 def _finish(store: Store, place: Path, sources: list[Store]) -> None:
+    from lossbook.store.migrations.rewrite import rewrite
+
     _set_format(store, UNFINISHED_FORMAT)
     for name in ("catalog.duckdb", "catalog.duckdb.wal"):  # it has the rows of the files that are about to go
         (store.root / name).unlink(missing_ok=True)

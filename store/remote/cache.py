@@ -16,7 +16,7 @@ from lossbook.store.errors import InputError
 from lossbook.store.folder import Store
 from lossbook.store.keys import digest_of
 from lossbook.store.memo import recall, remember
-from lossbook.store.migrations import is_suspect
+from lossbook.store.migrations.faults import is_suspect
 from lossbook.store.records import Record, name_of, record_folder
 from lossbook.store.remote import objects, runs
 from lossbook.store.remote.files import Remote, RemoteError

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lossbook.store.artifacts import Outside
 from lossbook.store.errors import InputError, LossbookError, refuse_secrets, suggestion
@@ -17,8 +17,9 @@ from lossbook.store.hashing import noting_files
 from lossbook.store.keys import digest_of
 from lossbook.tasks.sources.options import Reading, Row
 from lossbook.tasks.sources.paths import absolute
-from lossbook.tasks.user_code.fingerprint import CODE, Fingerprint
-from lossbook.tasks.user_code.modules import PrivateImport
+
+if TYPE_CHECKING:  # every command imports this module, and few have a transform
+    from lossbook.tasks.user_code.modules import PrivateImport
 
 MAX_SHOWN = 60  # characters of an argument
 MAX_SEARCHED = 1000  # items of an argument; a longer list is data, of which only a digest is stored
@@ -29,7 +30,7 @@ PATH_TYPE = re.compile(r"\bPath\b")
 class Transform:
     function: Callable[..., Iterable[Mapping[str, Any]]]
     version: str | None = None
-    imported: PrivateImport | None = None  # if it is from a project or a recipe
+    imported: "PrivateImport | None" = None  # if it is from a project or a recipe
 
     @property
     def name(self) -> str:
@@ -109,6 +110,8 @@ class Code(Outside):
 
     @classmethod
     def of(cls, transform: Transform, values: Mapping[str, Any]) -> "Code":
+        from lossbook.tasks.user_code.fingerprint import CODE, Fingerprint
+
         found = Fingerprint(transform.name, has_version=transform.version is not None)
         with transform.active(), noting_files() as hashed:
             found.add(CODE, transform.function)
@@ -144,6 +147,8 @@ def _is_plain(value: Any, depth: int = 0) -> bool:
 
 def load_transform(reference: str, folder: Path) -> Transform:
     """Import `FILE.py:FUNCTION`, which need not be decorated."""
+    from lossbook.tasks.user_code.modules import PrivateImport
+
     spec, _, name = reference.rpartition(":")
     if not (spec.endswith(".py") and name.isidentifier()):
         raise InputError(f'The transform is {reference!r}. Give a file and a function, as in "prep.py:clean".')

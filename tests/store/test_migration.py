@@ -17,8 +17,8 @@ from lossbook.store import journal
 from lossbook.store.artifacts import Artifact
 from lossbook.store.folder import Store
 from lossbook.store.keys import digest_of
-from lossbook.store.migrations import is_suspect, migrate
-from lossbook.store.migrations.faults import SMOLLM2_TOKENIZERS
+from lossbook.store.migrations import migrate
+from lossbook.store.migrations.faults import SMOLLM2_TOKENIZERS, is_suspect
 from lossbook.store.records import all_records, record_folder, records_of
 from lossbook.store.runs import all_runs, file_of, write_run
 from lossbook.tasks.formats.tables import put_table
