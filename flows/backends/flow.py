@@ -166,14 +166,16 @@ def summary_of(problems: Sequence[Problem]) -> str:
 
 
 def post_tables(outcome: Outcome) -> None:
-    with contextlib.suppress(Exception):
+    """Copies of what the catalog has, so one that cannot be posted fails no run."""
+    try:
         ids = [one.row["score_id"] for one in outcome.of_kind("score")]
         if gates := (outcome.is_gated or outcome.problems) and gates_of(outcome.store, ids):
             create_table_artifact(gates, key="lossbook-gates", description=f"Limits in run {outcome.run_id}")
-    for kind, columns in TABLE_COLUMNS.items():
-        if table := [{name: one.row[name] for name in columns} for one in outcome.results if one.entry.kind == kind]:
-            with contextlib.suppress(Exception):  # a copy of what the catalog has
+        for kind, columns in TABLE_COLUMNS.items():
+            if table := [{name: one.row[name] for name in columns} for one in outcome.of_kind(kind)]:
                 create_table_artifact(table, key=f"lossbook-{kind}s", description=f"Results of run {outcome.run_id}")
+    except Exception as error:
+        outcome.notes.append(f"The tables of results could not be posted to Prefect ({type(error).__name__}).")
 
 
 @contextlib.contextmanager

@@ -511,7 +511,8 @@ class CalibOptions(SetOptions, TokenFileOptions, ReadOptions, RunOptions): ...
 class TokenizeOptions(LayoutOptions, TokenOptions, ReadOptions, RunOptions): ...
 
 
-class DecodeOptions(TokenFileOptions, RunOptions): ...
+class DecodeOptions(TokenFileOptions, RunOptions, total=False):
+    skip_bad: Annotated[bool, Option("Skip and count rows that cannot be read.")]
 
 
 class CheckOptions(_ModelOptions, LoadOptions, _TrustOptions, total=False):

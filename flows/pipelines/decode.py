@@ -31,11 +31,8 @@ def decode_pipeline(
 
     def make() -> tuple[Record, None]:
         vocab, as_jsonl = vocabulary_of(run, files), target.suffix.lower() == ".jsonl"
-        width = options.get("token_dtype")
-        try:
-            rows = token_file_tokens(run, ids, vocab, Reading(), token_dtype=width, by_document=as_jsonl)
-        except InputError as error:  # this command has no such option
-            raise InputError(str(error).replace(", or pass --skip-bad to skip such rows", "")) from None
+        reading, width = Reading(skip_bad=options.get("skip_bad", False)), options.get("token_dtype")
+        rows = token_file_tokens(run, ids, vocab, reading, token_dtype=width, by_document=as_jsonl)
         return run.step(decode(tokens=rows.pieces, tokenizer=files, as_jsonl=as_jsonl)), None
 
     run.job(run.inputs.name_of(target), lambda: write_file(run, source, ids, files, target, make))

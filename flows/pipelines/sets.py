@@ -165,7 +165,7 @@ class SetBuild:
                 run, rows, self.name, source, self.tokenizer, reading, vocabulary=vocab, token_dtype=self.token_dtype
             )
         except InputError as error:
-            raise InputError(f"--overlap: {error}".replace("--field", "--overlap-field")) from None
+            raise InputError(f"--overlap: {error} For that source, --field is --overlap-field.") from None
 
 
 def read_recipe(inputs: Inputs, file: RecipeFile, label: str) -> Recipe:

@@ -4,7 +4,6 @@ Each model is made, compared and perhaps dropped before the next is begun.
 """
 
 import json
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -44,7 +43,7 @@ class SeededRecipe:
 
 def in_sweep_flags(error: InputError) -> InputError:
     """Here --data and --length are the evaluation's."""
-    return InputError(re.sub(r"--(data|rows|length|samples|field)\b", r"--calibration-\1", str(error)))
+    return InputError(f"{error} In a sweep, a set's options start with --calibration-, as in --calibration-data.")
 
 
 @dataclass(eq=False)

@@ -257,7 +257,7 @@ def _check(project: Project) -> None:
                 checked(pick(table.options, ReferenceOptions), ReferenceOptions)
                 check_limits(project.options_of(table))
             except InputError as error:
-                raise InputError(f"in {key}, {str(error).replace('--', '')}") from None
+                raise InputError(f"in {key}, {error}") from None
     for index, comparison in enumerate(project.comparisons):
         _defined(f"comparisons[{index}].reference", [comparison.reference], "models", project.models | KEYWORDS)
         if comparison.reference not in project.models:  # a quantization is no checkpoint
@@ -269,7 +269,7 @@ def _check(project: Project) -> None:
             checked(pick(one.options, ScoreOptions), ScoreOptions)
             check_rule(one.options, has_reference=bool(one.reference))
         except InputError as error:
-            raise InputError(f"in filters[{index}], {str(error).replace('--', '')}") from None
+            raise InputError(f"in filters[{index}], {error}") from None
     for name, table in project.quantizations.items():
         if name in project.models:
             raise InputError(f"{name} is in both [models] and [quantizations]. Keep the quantization: it is a model.")

@@ -169,7 +169,7 @@ def test_a_project_sweeps_on_dask_and_the_command_then_finds_it_cached(in_ci, sw
     ("more", "recipe", "message"),
     [
         ([], "missing.toml", "missing.toml"),
-        ([], "concat", "needs --calibration-data"),
+        ([], "concat", "as in --calibration-data"),
         (["--calibration-data", "other.txt"], "good.toml", "None of the recipes takes --calibration-data"),
         (["--seeds", 0], "good.toml", "at least 1"),
         (["--data", "absent.txt"], "good.toml", "absent.txt"),
