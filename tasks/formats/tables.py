@@ -3,6 +3,7 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,8 @@ class TableWriter:
         self._rows: list[Mapping[str, Any]] = []
         self._tables: list[pa.Table] = []
         self._held = 0
+        self._writer = ThreadPoolExecutor(1, thread_name_prefix="lossbook-write")  # starts at the first full row group
+        self._writing: Future[None] | None = None
         self.rows = 0
 
     def append(self, **row: Any) -> None:
@@ -55,13 +58,16 @@ class TableWriter:
     def finish(self, *, count: int | None = None, covering: object = None) -> Stored:
         """Put the object in the store. `covering` is whatever else its digest must stand for."""
         self._take_rows()
-        self._flush()
+        self._wait()
+        if self._tables:
+            self._file.write_table(pa.concat_tables(self._tables))
         self.close()
         columns = {name: hasher.hexdigest() for name, hasher in self._hashers.items()}
         digest = digest_of([self._kind, columns, covering])
         return self._store.put(self._path, self._kind, digest=digest, count=self.rows if count is None else count)
 
     def close(self) -> None:
+        self._writer.shutdown()
         self._file.close()
 
     def _take_rows(self) -> None:
@@ -76,12 +82,14 @@ class TableWriter:
         self._tables.append(table)
         self._held += table.nbytes
         if self._held >= ROW_GROUP_BYTES:
-            self._flush()
+            self._wait()
+            self._writing = self._writer.submit(self._file.write_table, pa.concat_tables(self._tables))
+            self._tables, self._held = [], 0
 
-    def _flush(self) -> None:
-        if self._tables:
-            self._file.write_table(pa.concat_tables(self._tables))
-        self._tables, self._held = [], 0
+    def _wait(self) -> None:
+        """One row group is written while the next is collected."""
+        if self._writing:
+            self._writing.result()
 
     def _hash(self, name: str, array: pa.Array) -> None:
         nulls = numbers(array.is_null()) if array.null_count else np.zeros(len(array), np.bool_)

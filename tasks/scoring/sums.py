@@ -5,6 +5,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,9 @@ import pyarrow.compute as pc
 
 from lossbook.store.artifacts import Stored
 from lossbook.store.folder import Store
+from lossbook.store.queues import read_ahead
 from lossbook.tasks.formats.tables import TableWriter, read_table, table_rows, table_writer
-from lossbook.tasks.scoring.losses import DIVERGENCES
+from lossbook.tasks.scoring.losses import DIVERGENCES, SHARDS_AHEAD
 from lossbook.tasks.scoring.shards import read_windows
 
 # One row for each unit: a document, or in a stream a window.
@@ -110,8 +112,7 @@ def token_table(
 def _places(store: Store, windows: Stored, shards: Sequence[Stored]) -> Iterator[dict[str, Any]]:
     manifest = (row for row in table_rows(store, windows) if row["tokens"])
     index = 0
-    for shard in shards:
-        found = read_windows(store, shard)
+    for found in read_ahead(partial(read_windows, store), shards, SHARDS_AHEAD):
         rows = list(itertools.islice(manifest, len(found)))
         row_of_token = np.repeat(np.arange(len(rows)), [row["tokens"] for row in rows])
         offsets = np.concatenate([np.flatnonzero(window.scored) for window in found])

@@ -7,6 +7,7 @@ from functools import partial
 from lossbook.store.artifacts import Stored
 from lossbook.store.folder import Store
 from lossbook.store.keys import digest_of
+from lossbook.store.queues import read_ahead
 from lossbook.store.steps import Deferred, Output, step
 from lossbook.tasks.engines.scorer import DEFAULT_ENGINE, EngineSpec, Losses
 from lossbook.tasks.models import loaded
@@ -57,13 +58,15 @@ def summarize(
 ) -> Output:
     """A score: sums for each document or window, and as its piece the table of all its tokens."""
     from lossbook.tasks.formats.tables import read_table
+    from lossbook.tasks.scoring.losses import SHARDS_AHEAD
     from lossbook.tasks.scoring.sums import SUMMED, put_sums, token_table
 
     identity = [model.digest, windows.digest, documents and documents.digest, dtype, trim]
     score_id = digest_of(identity if engine == DEFAULT_ENGINE else [*identity, engine])[:ID_LENGTH]
     if per_token:
         with token_table(store, "token_nll", windows, shards, vocabulary) as table:
-            sums, facts = put_sums(store, windows, (table.add(read_table(store, one)) for one in losses), documents)
+            found = read_ahead(partial(read_table, store), losses, SHARDS_AHEAD)
+            sums, facts = put_sums(store, windows, map(table.add, found), documents)
             pieces = [table.finish()]
     else:
         sums, facts = put_sums(store, windows, (read_table(store, one, SUMMED) for one in losses), documents)

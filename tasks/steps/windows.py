@@ -1,11 +1,15 @@
 """The step that cuts tokens into windows and shards."""
 
+from functools import partial
+
 from lossbook.store.artifacts import Stored
 from lossbook.store.folder import Store
+from lossbook.store.queues import read_ahead
 from lossbook.store.steps import Output, step
 from lossbook.tasks.scoring.protocols import Windowing
 
 SHARD_TOKENS = 8000
+UNWRITTEN_SHARDS = 8
 
 
 @step(version=1)
@@ -14,13 +18,12 @@ def cut_windows(
 ) -> Output:
     """The output is the manifest, and its pieces are the shards."""
     from lossbook.tasks.formats.tables import table_writer
-    from lossbook.tasks.scoring.shards import MANIFEST, ShardWriter, cuts_of
+    from lossbook.tasks.scoring.shards import MANIFEST, Sharder, cuts_of, put_shard
 
     with table_writer(store, "windows", MANIFEST) as manifest:
-        writer = ShardWriter(store, manifest, windowing, shard_tokens)
-        for document, cuts in cuts_of(store, tokens, windowing):
-            writer.add(document, cuts)
-        writer.end_shard()
-        counts = {name: writer.counts[name] for name in ("documents", "windows", "tokens", "truncated", "double_bos")}
-        facts = {"digest": writer.digest, "dropped": dict(writer.dropped), **counts}
-        return Output(manifest.finish(count=counts["windows"], covering=writer.digest), writer.shards, facts)
+        sharder = Sharder(manifest, windowing, shard_tokens)
+        groups = sharder.shards(cuts_of(store, tokens, windowing))
+        shards = list(read_ahead(partial(put_shard, store), groups, UNWRITTEN_SHARDS))
+        counts = {name: sharder.counts[name] for name in ("documents", "windows", "tokens", "truncated", "double_bos")}
+        facts = {"digest": sharder.digest, "dropped": dict(sharder.dropped), **counts}
+        return Output(manifest.finish(count=counts["windows"], covering=sharder.digest), shards, facts)
