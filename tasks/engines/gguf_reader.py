@@ -1,6 +1,7 @@
 """The `gguf` package's reader, made to stop at the end of the file. Importing this does not import torch."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,30 @@ class Reader(GGUFReader):
         """The original reads empty arrays past the end, for ever if a length is damaged, and is slower."""
         return np.frombuffer(self.data, dtype, int(count), int(offset))
 
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> tuple[int, list[Any], list[int], list[GGUFValueType]]:
+        """The same as the original, which takes two seconds for every 100,000 tokens or merges."""
+        if raw_type != GGUFValueType.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        parts = [self._get(orig_offs, np.uint32), self._get(orig_offs + 4, np.uint64)]
+        kind, count, start = GGUFValueType(parts[0][0]), int(parts[1][0]), orig_offs + 12
+        if kind == GGUFValueType.ARRAY or not count:
+            return super()._get_field_parts(orig_offs, raw_type)
+        if kind != GGUFValueType.STRING:
+            values = self._get(start, self.gguf_scalar_to_np[kind], count)
+            return (
+                12 + values.nbytes,
+                [*parts, *values[:, None]],
+                list(range(2, 2 + count)),
+                [GGUFValueType.ARRAY, kind],
+            )
+        data = np.asarray(self.data)
+        for _ in range(count):
+            length = data[start : start + 8].view(np.uint64)
+            end = start + 8 + length.item()
+            parts += length, data[start + 8 : end]
+            start = end
+        return start - orig_offs, parts, list(range(3, len(parts), 2)), [GGUFValueType.ARRAY, kind]
+
     def _build_tensors(self, start_offs: int, fields: list[Any]) -> None:
         needed = 0
         for *_, shape, kind, offset in (field.parts for field in fields):
@@ -26,6 +51,15 @@ class Reader(GGUFReader):
         if needed > len(self.data):
             raise CutShortError(f"it has {len(self.data):,} of its {needed:,} bytes")
         super()._build_tensors(start_offs, fields)
+
+    def write_outline(self, path: Path) -> None:
+        """The same file for a reader that wants only its settings: with no vocabulary, and a hole for its weights."""
+        with path.open("wb") as file:
+            file.write(b"GGUF")
+            for field in (*self.fields.values(), *(tensor.field for tensor in self.tensors)):
+                is_vocabulary = field.name.startswith(TOKENIZER) and field.types[0] == GGUFValueType.ARRAY
+                file.writelines([*field.parts[:4], bytes(8)] if is_vocabulary else field.parts)  # a length of 0
+            file.truncate(len(self.data))
 
     def settings(self) -> dict[str, Any]:
         """Every entry but the tokenizer's."""

@@ -226,3 +226,14 @@ def test_a_file_too_large_once_dequantized_is_refused_before_it_is_read(tmp_path
     monkeypatch.setattr(gguf_load, "free_memory", lambda: 100_000)
     with pytest.raises(InputError, match=r"once dequantized to float32, and 0\.10 MiB .*--dtype bfloat16.*llama\.cpp"):
         load(path)
+
+
+def test_our_reader_gives_the_fields_of_the_package_s_own(tmp_path):
+    keys = {"numbers": [1.5, 2.5], "words": ["", "é"], "nested": [[1], [2, 3]]}
+    path = write_gguf(tmp_path / "tiny.gguf", build(), tokenizer=tiny.make_tokenizer(), keys=keys)
+
+    def described(reader):
+        parts = {key: [(part.dtype, part.tolist()) for part in one.parts] for key, one in reader.fields.items()}
+        return parts, [(one.offset, one.data, one.types) for one in reader.fields.values()], reader.data_offset
+
+    assert described(Reader(path)) == described(gguf.GGUFReader(path))

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,9 +38,7 @@ class GgufModel:
 
 def read_model(checkpoint: Checkpoint, dtype: torch.dtype, limit: int | None) -> GgufModel:
     """`limit` is the total of --max-memory."""
-    # transformers looks for a bare name in the working folder first.
-    path = Path(checkpoint.folder, str(checkpoint.gguf_file)).absolute()
-    reader = Reader(path)
+    reader = Reader(Path(checkpoint.folder, str(checkpoint.gguf_file)))
     values, tensors = reader.settings(), {tensor.name: tensor for tensor in reader.tensors}
     if (parts := values.get("split.count") or 1) > 1:
         raise InputError(
@@ -49,7 +48,7 @@ def read_model(checkpoint: Checkpoint, dtype: torch.dtype, limit: int | None) ->
         found = settings_of(values, list(tensors))
         _require_memory(checkpoint, [tensor.n_elements for tensor in reader.tensors], dtype, limit)
         architecture = values["general.architecture"]
-        config = _config(path, architecture, found, tensors)
+        config = _config(reader, architecture, found, tensors)
         with torch.device("meta"):
             empty = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config))
         state = state_dict(reader.tensors, architecture, empty, dtype)
@@ -62,10 +61,12 @@ def read_model(checkpoint: Checkpoint, dtype: torch.dtype, limit: int | None) ->
     return GgufModel(type(empty), config, state, values_of(divisors) if divisors else None)
 
 
-def _config(path: Path, architecture: str, found: Settings, tensors: dict[str, Any]) -> Any:
+def _config(reader: Reader, architecture: str, found: Settings, tensors: dict[str, Any]) -> Any:
     config: dict[str, Any] = {}
     if ARCHITECTURES[architecture].has_reader:
-        config, _ = transformers.PreTrainedConfig.get_config_dict(str(path.parent), gguf_file=str(path))
+        with tempfile.TemporaryDirectory(prefix="lossbook-") as folder:  # it would spend seconds on the vocabulary
+            reader.write_outline(outline := Path(folder, "outline.gguf"))
+            config, _ = transformers.PreTrainedConfig.get_config_dict(folder, gguf_file=str(outline))
     config |= found.config
     tables = {"token_embd.weight": "vocab_size", "per_layer_token_embd.weight": "vocab_size_per_layer_input"}
     config |= {field: int(tensors[name].shape[1]) for name, field in tables.items() if name in tensors}
