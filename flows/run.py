@@ -68,6 +68,7 @@ class Run:
         self.done, self.unusable, self.verdicts = Done(), UnusableModels(cache), Verdicts(inputs.store)
         self.project: str | None = None  # the name of its file
         self.pins = contextlib.ExitStack()
+        self.compute: Callable[[Backend, list[Call], str], None] = self._compute_now  # but see `side_by_side`
         self._job, self._entries, self._warnings = JobProgress(""), list[Entry](), list[str]()  # of the job in hand
         self._refused: dict[str, LossbookError] = {}  # by key: it would only fail again
         self._weights: dict[str, str] = {}  # by key: the digests of the models that earlier jobs were given
@@ -106,11 +107,14 @@ class Run:
         if not self.cache.force and (reason := self.cache.why_missing(calls[0])):
             self.note(f"Computing again, because {reason}.")
         try:
-            self._backend(calls[0]).compute(self.cache, calls, self._job.label)
+            self.compute(self._backend(calls[0]), calls, self._job.label)
         except (InputError, ToolError) as error:
             if len(calls) == 1:
                 self._refused[calls[0].key] = error
             raise
+
+    def _compute_now(self, backend: "Backend", calls: list[Call], label: str) -> None:
+        backend.compute(self.cache, calls, label)
 
     def has(self, call: Call) -> bool:
         """Whether a call of one item is cached, for a job that could use either of two."""

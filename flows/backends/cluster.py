@@ -47,9 +47,12 @@ class Cluster:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
+    @property
+    def workers(self) -> int:
+        return max(1, len(self._connected().client.nthreads()))
+
     def items_per_task(self, items: int) -> int:
-        workers = max(1, len(self._connected().client.nthreads()))
-        return max(1, min(MAX_ITEMS_PER_TASK, items // (TASKS_PER_WORKER * workers)))
+        return max(1, min(MAX_ITEMS_PER_TASK, items // (TASKS_PER_WORKER * self.workers)))
 
     def is_apart(self, cache: Cache) -> bool:
         """Whether some worker has a store of its own, so that all must work through the remote."""

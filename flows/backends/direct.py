@@ -1,6 +1,7 @@
 """Computing a step's missing items, in this process or on a Dask cluster. `tasks.py` makes Prefect tasks of them."""
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -72,13 +73,18 @@ class Backend(contextlib.ExitStack):
 
             self._cluster = self.enter_context(cluster.Cluster(options.get("dask"), options.get("workers")))
 
-    def compute(self, cache: Cache, calls: list[Call], label: str) -> None:
-        """`calls` are items of one step, and `label` names their job."""
+    def workers_for(self, cache: Cache, call: Call) -> int:
+        """How many steps like this one can run at once."""
+        cluster = self._cluster
+        return cluster.workers if cluster and takes_the_device(call) and not cluster.is_apart(cache) else 1
+
+    def compute(self, cache: Cache, calls: list[Call], label: str, workers: int | None = None) -> None:
+        """`calls` are items of one step, and `label` names their job. They may use so many `workers`, or all."""
         cluster = self._cluster if calls[0].step.each or takes_the_device(calls[0]) else None
         with self._meter.step(calls, label):
             if cluster and not cluster.is_apart(cache):
                 cache.store.need(*{one for call in calls for one in call.stored_inputs})
-                self._spread(cluster, cache, calls, label)
+                self._spread(cluster, cache, calls, label, workers=workers)
             elif not (cluster and self._spread_through_remote(cluster, cache, calls, label)):
                 for group in _groups(calls, ITEMS_PER_TASK):
                     self.perform(Work(cache, group), label)
@@ -93,7 +99,13 @@ class Backend(contextlib.ExitStack):
         return publish()
 
     def _spread(
-        self, cluster: "Cluster", cache: Cache, calls: list[Call], label: str, remote: "RemoteTask | None" = None
+        self,
+        cluster: "Cluster",
+        cache: Cache,
+        calls: list[Call],
+        label: str,
+        remote: "RemoteTask | None" = None,
+        workers: int | None = None,
     ) -> None:
         def upload(work: Work) -> None:
             if cache.remote and not remote:
@@ -101,7 +113,9 @@ class Backend(contextlib.ExitStack):
                 cache.remote.flush()
 
         unconnected = replace(cache, store=replace(cache.store, fetch=None), remote=None)
-        groups = _groups(calls, cluster.items_per_task(len(calls)))
+        # Each task may have to load the model, so a step that shares the cluster is cut into as few as it can use.
+        size = min(ITEMS_PER_TASK, math.ceil(len(calls) / workers)) if workers else cluster.items_per_task(len(calls))
+        groups = _groups(calls, size)
         self.submit(cluster, [Work(unconnected, group, remote) for group in groups], label, upload)
 
     def _spread_through_remote(self, cluster: "Cluster", cache: Cache, calls: list[Call], label: str) -> bool:

@@ -20,6 +20,7 @@ from lossbook.flows.pipelines.sweep_cells import Scheme, SeededRecipe, in_sweep_
 from lossbook.flows.pipelines.windows import EvalData
 from lossbook.flows.run import Run
 from lossbook.flows.run_file import Deliver
+from lossbook.flows.side_by_side import side_by_side
 from lossbook.store.errors import InputError
 from lossbook.store.keys import digest_of
 from lossbook.tasks.calibration.recipe import DATA
@@ -84,8 +85,10 @@ class Grid:
         for baseline in self.baselines:
             run.job(baseline.reference.label, partial(baseline.prepare, run), is_needed=True)
             baselines += [] if run.last_job_failed else [baseline]
-        for quantization in self.quantizations if baselines else ():
-            Scheme(run, quantization, self.recipes, baselines, self.options).sweep()
+        schemes = [Scheme(run, one, self.recipes, baselines, self.options) for one in self.quantizations if baselines]
+        side_by_side(run, (chain for scheme in schemes for chain in scheme.chains()))
+        for scheme in schemes:
+            scheme.rank()
 
 
 def _recipes(inputs: Inputs, base: ModelFiles, specs: Sequence[Spec], options: SweepOptions) -> list[SeededRecipe]:

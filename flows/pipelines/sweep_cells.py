@@ -1,6 +1,6 @@
 """The cells of a sweep for one scheme, and the verdict on its recipes.
 
-Each model is made, compared and perhaps dropped before the next is begun.
+Each model is made, compared and perhaps dropped before the next is begun, on each worker.
 """
 
 import json
@@ -16,6 +16,7 @@ from lossbook.flows.pipelines.quantization import Quantization, Quantized
 from lossbook.flows.pipelines.quantize import NO_CALIBRATION
 from lossbook.flows.pipelines.sets import NamedSet, SetBuild
 from lossbook.flows.run import Run
+from lossbook.flows.side_by_side import Job
 from lossbook.store.errors import InputError
 from lossbook.store.keys import digest_of
 from lossbook.store.runs import Entry
@@ -89,18 +90,22 @@ class Scheme:
         place = digest_of([tool, scheme, self._settings, recipe.origin, recipe.name, seed])[:8]
         return _Cell(recipe, seed, build, name, f"{self._base.origin}/{place}")
 
-    def sweep(self) -> None:
-        run, labels = self._run, list[str]()
-        for cell in self._cells:
-            run.job(f"quantize {cell.name}", partial(self._quantize, cell))
-            for baseline in () if run.last_job_failed or cell.is_repeat else self._baselines:
-                labels.append(baseline.label(cell.name))
-                run.job(labels[-1], partial(self._compare, cell, baseline))
-            if cell.made and self._options.get("drop_weights"):
-                run.drop(*cell.made.record.pieces)  # its scores stay, and it is made again if another is asked for
+    def chains(self) -> Iterator[Iterator[Job]]:
+        return map(self._jobs, self._cells)
+
+    def rank(self) -> None:
+        labels = [baseline.label(cell.name) for cell in self._cells for baseline in self._baselines]
         for baseline in self._baselines:
             dataset = baseline.reference.data.source.name
-            run.job(f"verdict on {self._quantization.scheme} for {dataset}", partial(self._rank, dataset, labels))
+            label = f"verdict on {self._quantization.scheme} for {dataset}"
+            self._run.job(label, partial(self._rank, dataset, labels))
+
+    def _jobs(self, cell: _Cell) -> Iterator[Job]:
+        yield f"quantize {cell.name}", partial(self._quantize, cell)
+        for baseline in () if self._run.last_job_failed or cell.is_repeat else self._baselines:
+            yield baseline.label(cell.name), partial(self._compare, cell, baseline)
+        if cell.made and self._options.get("drop_weights"):
+            self._run.drop(*cell.made.record.pieces)  # its scores stay, and it is made again if another is asked for
 
     def _made(self, cell: _Cell) -> Quantized | None:
         """Asking again is a hit, unless its weights are gone and a score needs them."""

@@ -154,6 +154,26 @@ def test_a_limit_holds_for_every_model_and_an_overlap_reaches_the_row(sweep, cli
         assert (found.within_limits, found.cached, found.kl_mean) == (within, True, row["kl_mean"])
 
 
+def test_two_workers_make_models_side_by_side_with_the_results_of_one(in_ci, sweep, cli):
+    def brief(found):
+        return [(row["recipe"], row["seeds"], row["verdict"], row["kl_mean"]) for row in found["results"]]
+
+    alone = sweep("--store", "alone", "--seeds", 2)
+    Path("calls").unlink()
+    # No call ends until two have begun. All but those of the scheme `coarse` then succeed.
+    meeting = (
+        "while len(open('calls').readlines()) < 2 and time.time() < end: time.sleep(0.05)\nassert time.time() < end\n"
+    )
+    Path("tool.py").write_text(
+        "import time; end = time.time() + 60\n" + TOOL.replace("if os.path", f"{meeting}if os.path")
+    )
+    Path("broken").write_text("coarse")
+    both = sweep("--workers", 2, "--seeds", 2, "--drop-weights", schemes=("fine", "coarse"), status=1)
+    assert brief(both) == [pytest.approx(row) for row in brief(alone)]
+    assert calls() == 8 and len(cli.sql("FROM failures")) == 4
+    assert not list(Store.find().objects(WEIGHTS))
+
+
 def test_a_project_sweeps_on_dask_and_the_command_then_finds_it_cached(in_ci, sweep, cli, as_flow):
     table = f"""base = "alpha"\nwith = "command"\ncommand = {json.dumps(WORDS)}\nschemes = "fine"\nrecipes = "good.toml"
     data = "story"\nlength = 16\nlimit = 12\nmax_kl = 0"""
