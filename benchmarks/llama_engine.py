@@ -60,7 +60,7 @@ def speed(programs: Path, windows: int, rounds: int) -> None:
     def ours(file: str, options: dict[str, int]) -> float:
         """The share of the time that is spent outside llama.cpp's process."""
         before = os.times()
-        list(LlamaEngine(Path(file), dict(llama_spec(options, "cpu").settings), name=file).score(cut))
+        list(LlamaEngine([Path(file)], dict(llama_spec(options, "cpu").settings), name=file).score(cut))
         spent = np.subtract(os.times(), before)
         return float(spent[:2].sum() / spent[:4].sum())
 

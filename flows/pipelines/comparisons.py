@@ -19,6 +19,7 @@ from lossbook.store.errors import InputError
 from lossbook.store.keys import digest_of
 from lossbook.store.records import Record
 from lossbook.store.runs import Entry
+from lossbook.store.steps import Call
 from lossbook.tasks.engines.options import ENGINE_OPTIONS, engine_options, options_for
 from lossbook.tasks.engines.scorer import PLAIN, TRANSFORMERS
 from lossbook.tasks.models import loaded
@@ -65,7 +66,8 @@ class Baseline:
         refusals = [self._refusal(run, windows.vocabulary, model) for model in models]
         if refusals and all(refusals):
             raise InputError(str(refusals[0]))
-        self._states(run, windows)
+        if not (engine_named(self.reference.engine.name).LOADS_QUICKLY and self.reference.is_scored(run, windows)):
+            self._states(run, windows)  # else they wait for a model that needs them
         scored = self.reference.score(run, windows, hand_out=self.hand_out)
         run.add(*scored.inputs, scored.entry)
 
@@ -84,9 +86,10 @@ class Baseline:
         check_metrics(run, self.limits, reference.data, windows, has_kl=True)
         if refusal := self._refusal(run, windows.vocabulary, model):
             raise InputError(refusal)
-        head, states = self._states(run, windows)
+        diverging = self._diverging(run, windows, model)
         theirs = reference.score(run, windows)
-        divergences = self._divergences(run, windows, model, head, states)
+        with windows.naming_a_bad_one(run):
+            divergences = run.steps(diverging)
         named, same_windows = self._as_eval_names_it(run, windows, model)
         ours = named.score(run, same_windows, hand_out=self.hand_out)
         record = run.step(
@@ -161,8 +164,6 @@ class Baseline:
 
     def _states(self, run: Run, windows: Windows) -> tuple[Record | None, list[Record]]:
         """No head and no states for a reference that has to run beside each model."""
-        if not engine_named(self.reference.engine.name).KEEPS_STATES:  # known without loading it
-            return None, []
         head = run.step(reference_head(**self.reference.engine_arguments))
         if not head.facts["usable"]:
             name, plain = self.reference.model.name, PLAIN in self.reference.engine.settings
@@ -173,9 +174,7 @@ class Baseline:
         with windows.naming_a_bad_one(run):
             return head, run.steps(call)
 
-    def _divergences(
-        self, run: Run, windows: Windows, model: Evaluation, head: Record | None, states: list[Record]
-    ) -> list[Record]:
+    def _diverging(self, run: Run, windows: Windows, model: Evaluation) -> Call:
         theirs = windows.vocabulary
         sizes = (theirs.size, self._vocabulary(run, theirs, model).size, *_unpadded_sizes(model))
         reference, shared = self.reference, min(sizes)
@@ -184,12 +183,11 @@ class Baseline:
             "reference": reference.model,
         }
         common |= {"shared": shared, "trim": windows.trim}
-        if head:
-            call = diverge(states=[record.output for record in states], head=head.output, **common)
-        else:
-            call = diverge_live(reference_dtype=reference.dtype, reference_engine=reference.engine, **common)
-        with windows.naming_a_bad_one(run):
-            return run.steps(call)
+        live = diverge_live(reference_dtype=reference.dtype, reference_engine=reference.engine, **common)
+        if run.has(live.split()[0]):  # both give the same, so what was computed beside the reference stands
+            return live
+        head, states = self._states(run, windows)
+        return diverge(states=[record.output for record in states], head=head.output, **common) if head else live
 
 
 def _unpadded_sizes(model: Evaluation) -> list[int]:

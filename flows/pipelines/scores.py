@@ -127,6 +127,10 @@ class Evaluation:
         judge(run, limits, scored.entry, totals_of(run, limits, scored.record), metrics)
         return scored
 
+    def is_scored(self, run: Run, windows: Windows) -> bool:
+        call = score(shards=windows.record.pieces, trim=windows.trim, per_token=True, **self.engine_arguments)
+        return all(map(run.has, call.split()))
+
     def score(self, run: Run, windows: Windows, *, hand_out: bool = False) -> Scored:
         """Score the shards that are missing, and sum them up."""
         per_token = not self.data.options.get("sums_only")

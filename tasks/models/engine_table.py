@@ -31,7 +31,7 @@ class EngineSetup:
 class EngineModule(Protocol):
     TAKES: str  # which models, for a message
     DTYPE: str | None  # the one that it computes in, unless the user chooses
-    KEEPS_STATES: bool  # so that a reference runs once for all the models
+    LOADS_QUICKLY: bool  # so that it need not do all its work in one go
     HAS_TOKENIZER: bool  # of its own, which ours is then checked against
 
     def takes(self, model: ModelFiles) -> bool: ...

@@ -105,9 +105,9 @@ def engine(
         if key in held.engines and held.engines[key].is_stale:
             held.free({model.digest})
         if key not in held.engines:
-            if not engine_named(spec.name).KEEPS_STATES:
-                # A reference then runs again with its model's placement, and must not be held twice.
-                held.engines = {at: one for at, one in held.engines.items() if (at[0], at[3]) != (model.digest, spec)}
+            # A reference that runs beside its model takes that one's placement, and must not be held twice.
+            if any(at[:2] == key[:2] and at[3] == spec for at in held.engines):
+                held.free({model.digest})
             held.make_room(model, beside, spec)
             watch = Watch(model.hashed)
             made, weights = engine_named(spec.name).load(model, dtype, placement, spec)
@@ -127,11 +127,11 @@ def head(store: Store, stored: Stored, reference: ModelFiles, scorer: Scorer) ->
     store.need(*files)
     # It may be mapped from these files, and would then change with them.
     stamps = {one.file: stamp(store.root / one.file) for one in files}
-    device, as_stored, held = str(scorer.device), scorer.head is None, models.get()
-    key = (device, as_stored, stamps, [stamp(file.path) for file in reference.hashed], stored.digest)
+    device, held = str(scorer.device), models.get()
+    key = (device, stamps, [stamp(file.path) for file in reference.hashed], stored.digest)
     if not held.head or held.head[0] != key:
         held.head = None
-        held.head = key, load_head(store.path(stored), checkpoint_of(reference), device=device, as_stored=as_stored)
+        held.head = key, load_head(store.path(stored), checkpoint_of(reference), device=device)
     elif store.reads is not None:
         store.reads[stored.file] = stamps[stored.file]
     return held.head[1]

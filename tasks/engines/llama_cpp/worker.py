@@ -22,6 +22,10 @@ GPU_KINDS = (1, 2)  # discrete and integrated
 CONTEXT_STEP = 256  # llama.cpp rounds a context up to this
 LARGE_VOCABULARY = 160_000
 SHARED_LOGITS = 1 << 22  # 16 MiB
+FINAL_STATES = b"result_norm"  # llama.cpp's name for what the head reads
+
+ggml = llama.llama_cpp._lib  # the binding has neither devices nor tensors
+ggml.ggml_get_name.restype, ggml.ggml_nbytes.restype = ctypes.c_char_p, ctypes.c_size_t
 
 warnings: list[str] = []
 
@@ -40,7 +44,6 @@ def refuse(reason: str = "") -> NoReturn:
 
 class Worker:
     def build(self) -> dict[str, Any]:
-        ggml = llama.llama_cpp._lib  # the binding has no list of devices
         ggml.ggml_backend_dev_get.restype, ggml.ggml_backend_dev_get.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
         ggml.ggml_backend_dev_name.restype = ggml.ggml_backend_dev_description.restype = ctypes.c_char_p
         devices = [ctypes.c_void_p(ggml.ggml_backend_dev_get(at)) for at in range(ggml.ggml_backend_dev_count())]
@@ -82,21 +85,27 @@ class Worker:
         self.unscaled = int(
             self._entry(f"{self._entry('general.architecture')}.rope.scaling.original_context_length") or 0
         )
-        with os.fdopen(shared, "r+b") as file:
-            self.shared = np.memmap(file, np.float32, "w+", shape=(min(1024, SHARED_LOGITS // ids), ids))
-        return {"shape": self.shared.shape, "parameters": llama.llama_model_n_params(self.model)}
+        self.file, self.keeps_states, self.states = os.fdopen(shared, "r+b"), False, list[bytes]()
+        self.shared = np.memmap(self.file, np.float32, "w+", shape=(min(1024, SHARED_LOGITS // ids), ids))
+        return {
+            "shape": self.shared.shape,
+            "parameters": llama.llama_model_n_params(self.model),
+            "context": llama.llama_model_n_ctx_train(self.model),
+        }
 
-    def start(self, ids: list[int], outputs: list[bool]) -> dict[str, Any]:
+    def start(self, ids: list[int], outputs: list[bool], keep_states: bool) -> dict[str, Any]:
         """Begin a window, alone in an empty cache."""
         size = -(-len(ids) // CONTEXT_STEP) * CONTEXT_STEP
         # LongRoPE takes its factors by the context's size, so a longer window before this one must not decide that.
-        if size > self.size or size <= self.unscaled < self.size:
+        if size > self.size or size <= self.unscaled < self.size or keep_states != self.keeps_states:
             if self.context:
                 llama.llama_free(self.context)
             self.params.n_ctx = self.size = size
+            self.keeps_states, callback = keep_states, llama.ggml_backend_sched_eval_callback
+            self.params.cb_eval = callback(self._observe) if keep_states else callback()
             self.context = llama.llama_init_from_model(self.model, self.params) or refuse()
         llama.llama_memory_clear(llama.llama_get_memory(self.context), True)
-        self.rows = self._decode(ids, outputs)
+        self.rows, self.states = self._decode(ids, outputs), []
         return {}
 
     def read(self, count: int) -> dict[str, Any]:
@@ -104,6 +113,23 @@ class Worker:
         for index in range(count):
             self.shared[index] = next(self.rows)
         return {}
+
+    def read_states(self) -> dict[str, Any]:
+        """Once all its logits are read, put the window's states after them in the shared file."""
+        self.file.seek(self.shared.nbytes)
+        self.file.writelines(self.states)
+        self.file.flush()
+        return {"bytes": sum(map(len, self.states))}
+
+    def _observe(self, address: int, is_question: bool, _: object) -> bool:
+        """llama.cpp asks about each tensor of its graph, and calls again with those that are wanted."""
+        tensor = ctypes.c_void_p(address)
+        if is_question:
+            return bool(ggml.ggml_get_name(tensor) == FINAL_STATES)
+        values = ctypes.create_string_buffer(ggml.ggml_nbytes(tensor))
+        ggml.ggml_backend_tensor_get(tensor, values, ctypes.c_size_t(0), ctypes.c_size_t(len(values)))
+        self.states.append(values.raw)
+        return True
 
     def _decode(self, ids: list[int], outputs: list[bool]) -> Iterator[NDArray[np.float32]]:
         batch, step = self.batch, self.params.n_batch

@@ -20,15 +20,15 @@ def save_head(head: Head, checkpoint: Checkpoint | None, path: Path) -> None:
     """Write the same bytes for the same head. A weight that the checkpoint already holds is stored by name only."""
     name = _name_in(checkpoint, head.weight)
     tensors = {"weight": None if name else head.weight, "bias": head.bias}
-    dtype = str(head.weight.dtype).removeprefix("torch.")
+    dtype = str(head.dtype or head.weight.dtype).removeprefix("torch.")
     settings = {"cap": head.cap, "dtype": dtype, "scale": head.scale, "weight": name}
     stored = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items() if tensor is not None}
     # One metadata key, because safetensors writes several in a varying order.
     path.write_bytes(save(stored, metadata={"head": json.dumps(settings)}))
 
 
-def load_head(path: Path, checkpoint: Checkpoint | None, *, device: str, as_stored: bool = False) -> Head:
-    """`as_stored` saves memory where the checkpoint has 16 bits, and gives the same logits."""
+def load_head(path: Path, checkpoint: Checkpoint | None, *, device: str) -> Head:
+    """A weight of 16 bits stays so, which saves memory and gives the same logits."""
     target = require_device(device)
     try:
         with safe_open(path, "pt") as file:
@@ -39,7 +39,7 @@ def load_head(path: Path, checkpoint: Checkpoint | None, *, device: str, as_stor
     except (SafetensorError, OSError) as error:
         raise InputError(f"The reference's output head cannot be read: {error}. Run again with --force.") from error
     dtype, weight = getattr(torch, settings["dtype"]), tensors["weight"]
-    weight = weight.to(target, weight.dtype if as_stored and weight.itemsize < dtype.itemsize else dtype)
+    weight = weight.to(target, weight.dtype if weight.itemsize < dtype.itemsize else dtype)
     bias = tensors["bias"].to(target, dtype) if "bias" in tensors else None
     return Head(weight, bias, settings["scale"], settings["cap"], dtype)
 

@@ -15,13 +15,14 @@ from lossbook.tasks.models.engine_table import EngineSetup
 from lossbook.tasks.models.engines.llama_build import build_settings, installed_build, require_build
 from lossbook.tasks.models.locate import ModelFiles
 from lossbook.tasks.models.placement import Placement
+from lossbook.tasks.models.places import gguf_parts
 
 if TYPE_CHECKING:
     from lossbook.tasks.engines.llama_cpp.engine import LlamaEngine
 
 TAKES = "GGUF files"
 DTYPE = "float32"  # that of its activations and logits
-KEEPS_STATES = False
+LOADS_QUICKLY = True
 HAS_TOKENIZER = True
 GPU_MICRO_BATCH = 512  # llama.cpp's default
 
@@ -71,7 +72,7 @@ def load(model: ModelFiles, dtype: str, placement: Placement, spec: EngineSpec) 
     release_freed_memory()  # building a large tokenizer leaves 300 MB
     settings, index = dict(spec.settings), (placement.device or "").partition(":")[2]
     engine = LlamaEngine(
-        model.folder / str(model.gguf_file),
+        [model.folder / part for part in gguf_parts(str(model.gguf_file))],
         settings,
         name=model.name,
         threads=placement.threads,

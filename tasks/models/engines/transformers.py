@@ -16,7 +16,7 @@ from lossbook.tasks.models.placement import Placement, resolve_dtype
 
 TAKES = "all models"
 DTYPE = None
-KEEPS_STATES = True
+LOADS_QUICKLY = False
 HAS_TOKENIZER = False
 
 

@@ -13,8 +13,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import lossbook
 from lossbook.flows.options.declare import checked
 from lossbook.flows.options.groups import EvalOptions
+from lossbook.flows.pipelines.comparisons import Baseline
 from lossbook.flows.pipelines.scores import Evaluation
 from lossbook.store import steps
+from lossbook.tasks.engines.llama_cpp.engine import LlamaEngine
 from lossbook.tasks.engines.llama_cpp.process import Process
 from lossbook.tasks.models.engines import llama_cpp as llama_engine
 from lossbook.tasks.models.locate import locate_model
@@ -78,8 +80,22 @@ def test_comparisons_with_either_engine_on_either_side(ggufs, cli):
     assert len(cli.sql("FROM comparisons WHERE model = reference")) == 3
 
 
+def test_a_reference_runs_once_and_what_ran_beside_it_still_hits(ggufs, cli, monkeypatch):
+    def made(store):
+        return {row["step"] for row in cli.sql("SELECT DISTINCT step FROM artifacts", "--store", store)}
+
+    command = ("compare", "alpha.gguf", "beta.gguf", *ARGS, "--store")
+    with monkeypatch.context() as patch:
+        patch.setattr(Baseline, "_states", lambda *_: (None, []))
+        live = cli.json(*command, "live")["results"][-1]
+    assert cli.json(*command, "live")["steps"]["computed"] == 0
+    assert cli.json(*command, "once")["results"][-1]["kl_mean"] == pytest.approx(live["kl_mean"], rel=1e-4)
+    assert made("live") - made("once") == {"diverge_live"}
+
+
 @pytest.mark.parametrize("options", [{}, {"threads": 1}])
-def test_a_reference_is_held_once_beside_a_model_under_transformers(ggufs, options):
+def test_a_reference_is_held_once_beside_a_model_under_transformers(ggufs, options, monkeypatch):
+    monkeypatch.setattr(LlamaEngine, "head", None)
     before = set(psutil.Process().children())
     with lossbook.Session() as session:
         session.compare("alpha.gguf", "beta", "story.txt", engine_options=options, **LLAMA)

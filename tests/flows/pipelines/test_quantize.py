@@ -10,6 +10,7 @@ import pytest
 import lossbook
 from lossbook.store.folder import Store
 from lossbook.store.weights import WEIGHTS
+from lossbook.tasks.models.engines import transformers
 
 in_ci = pytest.mark.usefixtures("in_ci")
 
@@ -309,3 +310,18 @@ def test_workers_quantize_and_load_the_model_from_the_store(quantize, cli, as_fl
     write_project(limit=3)
     cli("run", "--allow-commands", "--workers", 1)
     assert calls() == 2 and all(0 < row["kl_mean"] < 0.01 for row in cli.sql("SELECT kl_mean FROM comparisons"))
+
+
+def test_a_project_loads_each_model_once_for_all_its_datasets(quantize, cli, monkeypatch):
+    write_project()
+    text = (
+        Path("lossbook.toml")
+        .read_text()
+        .replace('data = "story"\nlength = 16\nlimit', 'data = ["story", "docs"]\nlength = 16\nlimit')
+    )
+    text = text.replace("[models]", 'docs = "docs.jsonl"\n[models]')
+    Path("lossbook.toml").write_text(text + '[[evaluations]]\ndata = ["story", "docs"]\nlength = 8\nlimit = 2\n')
+    loads, load = [], transformers.load
+    monkeypatch.setattr(transformers, "load", lambda model, *more: loads.append(model.name) or load(model, *more))
+    cli("run", "--allow-commands")
+    assert loads == ["alpha", "q"]

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 
 import numpy as np
 import psutil
@@ -38,7 +39,7 @@ def run(compiled, tmp_path):
     def start(model, threads=1, tensors=None, keys=None, **options):
         path = tmp_path / f"{len(list(tmp_path.iterdir()))}.gguf"
         write_gguf(path, model, tokenizer=tokenizer, tensors=tensors, keys=keys)
-        return LlamaEngine(path, dict(llama_spec(options, "cpu").settings), name="tiny", threads=threads)
+        return LlamaEngine([path], dict(llama_spec(options, "cpu").settings), name="tiny", threads=threads)
 
     return start
 
@@ -81,6 +82,31 @@ def test_either_engine_on_either_side_gives_what_transformers_gives(run, trim):
     assert not any(losses.kl.any() for losses in ours.compare_live(WINDOWS, ours, **how))
 
 
+@pytest.mark.parametrize("kind", ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q6_K", "IQ4_XS"])
+def test_a_reference_s_states_and_head_give_the_kl_of_running_it_again(run, programs, tmp_path, kind):
+    other = run(model_of(1))
+    run(model_of(0, hidden_size=256, num_hidden_layers=1, tie_word_embeddings=kind == "Q8_0"))
+    types = ["--output-tensor-type", kind, "--token-embedding-type", kind]
+    files = [tmp_path / "1.gguf", tmp_path / "made.gguf"]
+    subprocess.run([programs / "llama-quantize", *types, *files, "Q8_0"], check=True, capture_output=True)
+    reference = LlamaEngine(files[1:], dict(llama_spec({}, "cpu").settings), name="tiny", threads=1)
+
+    save_head(reference.head, None, tmp_path / "head")
+    kept = list(reference.score(WINDOWS, keep_hidden=True))
+    pairs = zip(WINDOWS, (losses.hidden for losses in kept), strict=True)
+    cached = other.compare(pairs, load_head(tmp_path / "head", None, device="cpu"), shared=320)
+    for ours, live in zip(cached, other.compare_live(WINDOWS, reference, shared=320), strict=True):
+        np.testing.assert_allclose(ours.kl, live.kl, atol=2e-5)
+    for with_states, without in zip(kept, reference.score(WINDOWS), strict=True):
+        np.testing.assert_array_equal(with_states.nll, without.nll)
+
+
+def test_a_head_that_does_not_give_llama_cpp_s_logits_is_not_used(run, monkeypatch):
+    assert run(model_of(0)).head is not None
+    monkeypatch.setattr("lossbook.tasks.engines.llama_cpp.head.rounded", lambda states, _: states.half().float())
+    assert run(model_of(0)).head is None
+
+
 def test_neither_threads_nor_other_windows_change_a_loss(run):
     windows = [window(642), *WINDOWS]  # its last micro-batch is one token, after more than 512
     one, three = (run(model_of(0), threads) for threads in (1, 3))
@@ -91,7 +117,7 @@ def test_neither_threads_nor_other_windows_change_a_loss(run):
 def test_all_gpu_layers_and_a_mapped_file_load(run, tmp_path):
     usual = next(run(model_of(0)).score([window(20)]))
     settings = dict(llama_spec({"repack": False}, "cpu").settings) | {"gpu_layers": "all"}
-    other = next(LlamaEngine(tmp_path / "0.gguf", settings, name="tiny", threads=1).score([window(20)]))
+    other = next(LlamaEngine([tmp_path / "0.gguf"], settings, name="tiny", threads=1).score([window(20)]))
     np.testing.assert_allclose(other.nll, usual.nll, atol=0.01)
 
 
@@ -166,7 +192,7 @@ def test_a_head_that_stays_as_stored_gives_the_same_logits(tmp_path):
 
     weight, hidden, checkpoint = torch.randn(40, 8).bfloat16(), torch.randn(5, 8), Checkpoint("tiny", str(tmp_path))
     save_file({"lm_head.weight": weight}, tmp_path / "model.safetensors")
-    save_head(Head(weight.float(), torch.randn(40)), checkpoint, tmp_path / "head")
-    wide, narrow = (load_head(tmp_path / "head", checkpoint, device="cpu", as_stored=flag) for flag in (False, True))
+    save_head(wide := Head(weight.float(), torch.randn(40)), checkpoint, tmp_path / "head")
+    narrow = load_head(tmp_path / "head", checkpoint, device="cpu")
     assert narrow.weight.dtype == torch.bfloat16
     assert torch.equal(wide.logits(hidden).whole(), narrow.logits(hidden).whole())
