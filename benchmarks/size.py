@@ -21,6 +21,7 @@ from lossbook.flows.pipelines.holdout import Holdout
 from lossbook.flows.pipelines.quantization import Quantization
 from lossbook.flows.pipelines.quantize import find_set
 from lossbook.flows.pipelines.size_plan import plan_for
+from lossbook.store.errors import InputError
 from lossbook.tasks.quantizers.llama_cpp.programs import exactly
 from lossbook.tasks.quantizers.llama_cpp.size_steps import judge_types
 
@@ -63,7 +64,9 @@ def against_stock(run, options, model, scheme, is_held, tests):
 
     def work():
         baselines, calibration, ours = holdout.checked(run), rows(run), stock
-        with timed("planning"):
+        with contextlib.suppress(InputError):  # this is refused just before the sensitivities
+            plan_for(run, ours, calibration, holdout.reference, 1)
+        with timed("sensitivities, with loading"):
             plan = plan_for(run, ours, calibration, holdout.reference, scheme)
         if is_held:
             types = ((exactly(EMBEDDING), plan.stock[scheme][EMBEDDING]),)
@@ -101,8 +104,9 @@ def main():
     parser.add_argument("--text", type=lambda path: Path(path).absolute(), nargs=3, metavar=TEXTS, required=True)
     parser.add_argument("--budget", nargs="+", default=["Q4_K_M", "Q4_K_M:held", "Q3_K_M:held", "IQ4_XS:held"])
     parser.add_argument("--rows", type=int, default=16)
-    parser.add_argument("--windows", type=int, default=4, help="of each text")
-    parser.add_argument("--engine", default="llama.cpp", help="transformers cannot score Granite's GGUF files")
+    parser.add_argument("--windows", type=int, default=10, help="of each text")
+    parser.add_argument("--engine", default="transformers", help="which dequantizes; or llama.cpp, for its kernels")
+    parser.add_argument("--python", type=os.path.abspath, help="for the converter")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--whole", action="store_true")
     asked = parser.parse_args()
@@ -110,7 +114,7 @@ def main():
     asked.folder.mkdir(parents=True, exist_ok=True)
     os.chdir(asked.folder)
     tests = write_texts(asked.text, asked.rows)
-    options = {name: getattr(asked, name) for name in ("tool_dir", "converter", "engine", "threads")}
+    options = {name: getattr(asked, name) for name in ("tool_dir", "converter", "python", "engine", "threads")}
     options |= {"limit": asked.windows, "store": ".lossbook", "quiet": True}
     for budget in asked.budget:
         scheme, _, held = budget.partition(":")
