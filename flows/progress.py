@@ -63,7 +63,8 @@ class Meter:
             self._bars.update(row, completed=done, pace=pace)
             finished = done >= total and tell_end
             if not on_terminal and (finished or now - last_line > SECONDS_BETWEEN_LINES):
-                print(f"{title}: {done:,} of {total:,} {unit}, {pace}", file=sys.stderr, flush=True)
+                state = f"{rate:,.0f} {unit}/s" if finished else pace
+                print(f"{title}: {done:,} of {total:,} {unit}, {state}", file=sys.stderr, flush=True)
                 last_line = now
 
         with self._lock:

@@ -30,6 +30,7 @@ from lossbook.flows.project.pipeline import run_project
 from lossbook.flows.project.schedules import is_scheduled, turn
 from lossbook.store.credentials import HIDDEN, holds_secret
 from lossbook.store.errors import InputError, LossbookError
+from lossbook.store.formatting import counted
 from lossbook.store.remote.url import parse_remote
 from lossbook.tasks.user_code.transforms import Transformed
 
@@ -147,7 +148,7 @@ def _run(execute: Callable[[], Outcome], kind: str | None = None) -> dict[str, A
     # Most scheduled runs compute nothing, and would repeat each model's notes in Prefect's database.
     for note in outcome.notes if outcome.computed else filter(None, [abridged(outcome.notes)]):
         log.warning(note)
-    log.info(f"{outcome.computed} steps computed, {outcome.cached} cached.")
+    log.info(f"{counted(outcome.computed, '{step|steps}')} computed, {outcome.cached:,} cached.")
     if outcome.problems:
         raise LossbookError(summary_of(outcome.problems))
     if kind == "registration":

@@ -20,9 +20,17 @@ def number(value: float | None, digits: int = 5) -> str:
         return MISSING
     if value == 0 or not math.isfinite(value):
         return f"{value:g}"
-    if not 1e-5 <= abs(value) < 1e9:
+    power = int(f"{value:.{digits - 1}e}".split("e")[1])  # after rounding, which may carry
+    if not -6 <= power < 12:
         return with_exponent(value, min(digits, 3))
-    return f"{value:,.{max(0, digits - 1 - math.floor(math.log10(abs(value))))}f}"
+    return f"{value:,.{max(0, digits - 1 - power)}f}"
+
+
+def trimmed(value: float, digits: int = 12) -> str:
+    """Without trailing zeros, for a number that somebody typed or that a query returned."""
+    text = number(value, digits)
+    mantissa, e, power = (with_exponent(value, digits) if "e" in text else text).partition("e")
+    return (mantissa.rstrip("0").rstrip(".") if "." in mantissa else mantissa) + e + power
 
 
 def with_exponent(value: float, digits: int) -> str:
@@ -35,14 +43,26 @@ def interval(low: float | None, high: float | None, digits: int = 4) -> str:
 
 
 def percent(share: float, decimals: int = 1) -> str:
+    """Only none reads as 0%, and only all as 100%."""
+    step = 10.0**-decimals
+    if 0 < 100 * share < step:
+        return f"<{step:.{decimals}f}%"
+    if 100 - step < 100 * share < 100:
+        return f">{100 - step:.{decimals}f}%"
     return f"{share:,.{decimals}%}"
 
 
 def change(ratio: float) -> str:
     """A ratio as a percentage, or as a factor where a percentage would be hard to read."""
-    if not 0.1 < ratio < 10:
+    if 0 < ratio <= 0.1:
+        return f"÷{number(1 / ratio, 3)}"
+    if not 0 < ratio < 10:
         return f"×{number(ratio, 3)}"
     return "0%" if ratio == 1 else f"{ratio - 1:+.{3 if abs(ratio - 1) < 1e-3 else 2}%}"
+
+
+def increase(percentage: float) -> str:
+    return change(1 + percentage / 100)
 
 
 def size(count: float | None) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lossbook.catalog.queries import Connection, select
 from lossbook.catalog.report.axes import Axis, drawable, for_table, logarithmic
-from lossbook.catalog.report.labels import Row
+from lossbook.catalog.report.labels import Row, trimmed
 from lossbook.catalog.report.ranking import common_conditions, cut, grouped, ranked
 
 KL_FLOOR = 1e-7  # below this, a KL from float32 logits is rounding
@@ -70,7 +70,7 @@ def _ratio_axis(rows: list[Row]) -> Axis:
     axis = for_table(rows, "ratio", "ratio_low", "ratio_high", including=[1])
     if axis.log:
         return axis.relabelled(lambda tick: f"×{axis.ticks[tick]}")
-    return axis.relabelled(lambda tick: "0" if tick == 1 else f"{100 * (tick - 1):+.4g}%".replace("-", "−"))
+    return axis.relabelled(lambda tick: "0" if tick == 1 else f"{'+' * (tick > 1)}{trimmed(100 * (tick - 1), 4)}%")
 
 
 def _kl_axis(rows: list[Row]) -> Axis:

@@ -34,6 +34,14 @@ def change(ratio: float) -> str:
     return _typeset(formatting.change(ratio))
 
 
+def increase(percentage: float) -> str:
+    return _typeset(formatting.increase(percentage))
+
+
+def trimmed(value: float, digits: int = 12) -> str:
+    return _typeset(formatting.trimmed(value, digits))
+
+
 def size(count: float | None) -> str:
     return _typeset(formatting.size(count or None))
 

@@ -14,7 +14,7 @@ from lossbook.flows.pipelines.metrics import belonging_to
 from lossbook.flows.run import Run
 from lossbook.flows.verdicts import Problem, to_accept
 from lossbook.store.errors import InputError, suggestion
-from lossbook.store.formatting import counted, number
+from lossbook.store.formatting import counted, increase, number, trimmed
 from lossbook.store.keys import digest_of
 from lossbook.store.memo import remembered
 from lossbook.store.records import Record
@@ -23,7 +23,7 @@ from lossbook.store.runs import Entry
 Json = dict[str, Any]
 Figures = dict[str, float | None]  # by their names in the view `gates`
 LEAST = {"kl": 0, "increase": -math.inf, "perplexity": 1}  # of the limits that need no metric: max_kl and so on
-CALLED = {"kl": "mean KL", "increase": "perplexity"}
+CALLED = {"kl": "mean KL", "increase": "change in perplexity"}
 MAX_TOLD = 20  # failures of one result
 MAX_LOSS = 700  # nats; the exponential of more is no float
 
@@ -105,8 +105,8 @@ def judge_again(run: Run, options: Mapping[str, Any], result: Entry, keyword: st
     """A comparison of an earlier run, by what the catalog has of it."""
 
     def figures(row: Json) -> Figures:
-        increase = row["ratio"] and 100 * (row["ratio"] - 1)
-        return {"kl": row["kl_mean"], "increase": increase, "perplexity": row["perplexity"]}
+        percentage = row["ratio"] and 100 * (row["ratio"] - 1)
+        return {"kl": row["kl_mean"], "increase": percentage, "perplexity": row["perplexity"]}
 
     store, column = run.inputs.store, options.get("by")
     groups = [] if column is None else breakdown(store, result, column)
@@ -124,10 +124,10 @@ def described(row: Mapping[str, Any]) -> str:
     if row["by_column"] is not None:
         title += f", where {row['by_column']} is {'missing' if row['by_value'] is None else repr(row['by_value'])}"
     name, value, unit = CALLED.get(row["metric"], row["metric"]), row["value"], "%" * (row["metric"] == "increase")
-    limit = f"the limit of {row['bound']:,.12g}{unit}"
+    limit = f"the limit of {trimmed(row['bound'])}{unit}"
     if value is None:
         return f"{title}: its {name} has no tokens to go by, so {limit} cannot be judged."
-    figure = f"{'+' * bool(unit and value > 0)}{number(value)}{unit}"
+    figure = increase(value) if unit else number(value)
     return f"{title}: its {name} is {figure}, {'above' if row['side'] == 'max' else 'below'} {limit}."
 
 

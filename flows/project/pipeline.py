@@ -83,9 +83,10 @@ def _bring_up_to_date(scope: Scope) -> None:
         grid.sweep(run)
 
 
-def _write_report(target: Path | None, excluded: set[str], outcome: Outcome) -> None:
+def _write_report(target: Path | None, excluded: set[str], outcome: Outcome) -> Path | None:
     if target:
         from lossbook.catalog.report.page import write_report
         from lossbook.catalog.report.selection import Selection
 
         write_report(outcome.store, target, Selection(run_id=outcome.run_id, excluded=excluded))
+    return target

@@ -25,9 +25,9 @@ SHOWN: dict[str, tuple[str, str, Callable[[Any], str]]] = {
 }
 FIGURES = {  # by whether it is a comparison
     False: ["Perplexity", "Bits per byte"],
-    True: ["Perplexity", "Perplexity change", "KL (nats)", "Same top token"],
+    True: ["KL (nats)", "Same top token", "Perplexity", "Perplexity change"],
 }
-BRIEF = {False: FIGURES[False], True: ["Perplexity", "KL (nats)"]}  # where there are several datasets
+BRIEF = {False: FIGURES[False], True: ["KL (nats)", "Perplexity"]}  # where there are several datasets
 FOLDERS = re.compile(r"(?<![\w./~*-])/(?:[^\s/]+/)+")  # of an absolute path
 SIDE = """
     SELECT s.*, m.size_bytes, m.bits_per_weight, m.quantization, m.warnings AS model_warnings,

@@ -71,12 +71,6 @@ class Comparison(Displayed):
     dataset: str
     setting: str
     tokens: int
-    loss: float
-    perplexity: float
-    reference_perplexity: float
-    ratio: float
-    ratio_low: float | None
-    ratio_high: float | None
     kl_mean: float
     kl_median: float
     kl_p90: float
@@ -85,6 +79,12 @@ class Comparison(Displayed):
     same_top: float
     delta_p_mean: float
     delta_p_rms: float
+    loss: float
+    perplexity: float
+    reference_perplexity: float
+    ratio: float
+    ratio_low: float | None
+    ratio_high: float | None
     verdict: str
     within_limits: bool  # or beyond them, and accepted
     cached: bool

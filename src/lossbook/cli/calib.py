@@ -16,6 +16,7 @@ from lossbook.store.formatting import percent, visible
 from lossbook.tasks.calibration.tools import TOOLS, round_trip, usage
 
 if TYPE_CHECKING:
+    from lossbook.catalog.results import Result
     from lossbook.flows.outcome import Outcome
 
 
@@ -74,12 +75,18 @@ def _files(out: Path | None, tools: list[str], stem: str) -> tuple[Path | None, 
     return None, {tools[0]: out}
 
 
-def show_calibrations(outcome: "Outcome") -> None:
-    """Each set with its parts and files, then the overlaps that were checked."""
+def show_calibrations(outcome: "Outcome", *, brief: bool = False) -> None:
+    """Each set with its parts and files, then the overlaps that were checked. In `brief`, a cached set gets a line."""
     for index, result in enumerate(outcome.of_kind("calibration")):
+        row = result.row
+        title = f"{row['name']}: {row['rows']:,} rows of {row['length']:,} tokens, digest {row['digest'][:12]}"
+        if brief and result.entry.cached:
+            files = filter(None, [row["file"], *(export["file"] for export in row["exports"])])
+            print(visible(", ".join([title, "cached", *(f"in {file}" for file in files)])))
+            continue
         print(end="\n" if index else "")
-        _show_parts(result.row)
-        _show_files(result.row)
+        _show_parts(row, title, _statuses(outcome, result))
+        _show_files(row)
     if overlaps := [result.row for result in outcome.of_kind("overlap")]:
         print()
         print_table(
@@ -98,12 +105,18 @@ def show_calibrations(outcome: "Outcome") -> None:
         )
 
 
-def _show_parts(row: dict[str, Any]) -> None:
+def _statuses(outcome: "Outcome", result: "Result") -> list[str]:
+    """Whether this run built each part."""
+    cached = {record.output.digest for record in outcome.records.values() if record.run_id != outcome.run_id}
+    return ["cached" if part.digest in cached else "new" for part in outcome.record(result).inputs["parts"]]
+
+
+def _show_parts(row: dict[str, Any], title: str, statuses: list[str]) -> None:
     from lossbook.flows.pipelines.parts import listed
 
     parts = row["parts"]
     print_table(
-        ["part", "source", "packer", "rows", "share", "documents", "dropped"],
+        ["part", "source", "packer", "rows", "share", "documents", "status", "dropped"],
         [
             (
                 part["name"],
@@ -112,11 +125,12 @@ def _show_parts(row: dict[str, Any]) -> None:
                 f"{part['rows']:,}",
                 percent(part["rows"] / row["rows"]),
                 f"{part['documents']:,}",
+                status,
                 listed(part["dropped"]) or "-",
             )
-            for part in parts
+            for part, status in zip(parts, statuses, strict=True)
         ],
-        title=f"{row['name']}: {row['rows']:,} rows of {row['length']:,} tokens, digest {row['digest'][:12]}",
+        title=title,
         right=["rows", "share", "documents"],
     )
     print()
@@ -124,12 +138,13 @@ def _show_parts(row: dict[str, Any]) -> None:
 
 
 def _show_files(row: dict[str, Any]) -> None:
+    print()
     if row["file"]:
-        print(f"\nWrote {visible(row['file'])}.")
+        print(f"Wrote {visible(row['file'])}.")
     elif not row["exports"]:
-        print("\nThe set is in the store. Add --out FILE.safetensors for a copy, or --for TOOL to export it.")
+        print("The set is in the store. Add --out FILE.safetensors for a copy, or --for TOOL to export it.")
     for export in row["exports"]:
         shape = row["rows"], row["length"]
-        print(f"\nWrote {visible(export['file'])} for {export['tool']}. {round_trip(export, *shape) or ''}".rstrip())
+        print(f"Wrote {visible(export['file'])} for {export['tool']}. {round_trip(export, *shape) or ''}".rstrip())
         for line in usage(export["tool"], export["file"], *shape).split("\n"):
             print(f"  {visible(line)}")

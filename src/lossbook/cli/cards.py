@@ -1,6 +1,5 @@
-"""`--format markdown`, `--metric` and `--by`, for the commands that score."""
+"""`--format markdown`, for the commands that score."""
 
-import itertools
 import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from lossbook.cli.output import TABLE_ROWS, complain, print_table
 from lossbook.flows.options.declare import check_choice, declared, listed
 from lossbook.flows.options.headings import Heading
 from lossbook.store.errors import InputError
@@ -90,23 +88,3 @@ def _defaults(rows: list[dict[str, Any]]) -> dict[str, Any]:
     if engines != {"transformers"} or found.get("dtype") not in DTYPES:
         found.pop("dtype", None)
     return found
-
-
-def print_breakdowns(rows: list[dict[str, Any]]) -> None:
-    """With the metrics, which come first."""
-    if any(row.get("metrics") for row in rows):
-        from lossbook.api.model_cards import metric_table
-
-        columns, metrics = metric_table(rows)
-        print()
-        print_table(columns, metrics, title="Metrics, with 95% intervals", right=columns[2:])
-    for column in dict.fromkeys(row["by"] for row in rows if "by" in row):
-        from lossbook.api.model_cards import breakdown_table
-
-        columns, cells = breakdown_table([row for row in rows if row.get("by") == column])
-        print()
-        print_table(
-            columns, itertools.islice(cells, TABLE_ROWS), title=f"By {column}, with 95% intervals", right=columns[2:]
-        )
-        if next(cells, None):
-            complain(f"These are the first {TABLE_ROWS:,} values. --json has all.", label="note")

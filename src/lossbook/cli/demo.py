@@ -3,9 +3,9 @@
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from lossbook.cli.eval import show_scores
 from lossbook.cli.options import Json, with_options
 from lossbook.cli.outcomes import run_command
+from lossbook.cli.result_tables import show_scores
 from lossbook.cli.sql import print_query
 from lossbook.flows.options.groups import ProjectOptions
 

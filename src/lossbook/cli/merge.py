@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from lossbook.cli.options import Json, StoreFolder
-from lossbook.cli.output import as_json, complain
+from lossbook.cli.output import as_json, complain, held
 from lossbook.store.folder import Store
 
 
@@ -27,7 +27,7 @@ def command(
     from lossbook.flows.pipelines import upkeep
 
     merged = upkeep.merge(Store.find(store), other)
-    counts = f"{merged.runs:,} runs, {merged.records:,} records and {merged.objects:,} objects"
+    counts = held(merged.runs, merged.records, merged.objects)
     print(as_json(asdict(merged)) if json else f"Brought in {counts}.")
     if merged.damaged:
         complain(f"Left out {len(merged.damaged):,} damaged files, such as {merged.damaged[0]}. Copy {other} again.")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
+from lossbook.cli.notes import once_for_all_models
 from lossbook.cli.output import as_json, complain, print_table
 from lossbook.store.errors import InputError
 from lossbook.store.formatting import counted
@@ -39,10 +40,10 @@ def run_command(
     elif outcome.entries:
         show(outcome)
     sys.stdout.flush()
-    for note in outcome.notes:
+    for note in once_for_all_models(outcome.notes, _models(outcome)):
         complain(note, label="note")
     if outcome.entries and outcome.computed + outcome.cached and not json:
-        complain(f"{outcome.computed:,} steps computed, {outcome.cached:,} cached.", label=None)
+        complain(f"{counted(outcome.computed, '{step|steps}')} computed, {outcome.cached:,} cached.", label=None)
     for problem in outcome.problems:
         if problem.error and os.environ.get("LOSSBOOK_DEBUG"):
             traceback.print_exception(problem.error)
@@ -59,11 +60,18 @@ def run_command(
         raise typer.Exit(LIMIT_EXCEEDED)
 
 
+def _models(outcome: "Outcome") -> set[str]:
+    return {result.row["model"] for result in outcome.results if "model" in result.row}
+
+
 def _show_plan(outcome: "Outcome") -> None:
+    """The jobs that are cached are only counted."""
     jobs = outcome.plan or []
-    print_table(["job", "state", "why"], [(job.job, job.state, job.reason or "") for job in jobs])
+    if rows := [(job.job, job.state, job.reason or "") for job in jobs if job.state != "cached"]:
+        print_table(["job", "state", "why"], rows)
+        print()
     count = Counter(job.state for job in jobs)
     due = count["due"] + count["waiting"]
     waiting = f", {count['waiting']:,} of them waiting for another" if count["waiting"] else ""
     total = counted(len(jobs), "{job|jobs}")
-    print(f"\nDry run: {due:,} of {total} due{waiting}; {count['cached']:,} cached.")
+    print(f"Dry run: {due:,} of {total} due{waiting}; {count['cached']:,} cached.")

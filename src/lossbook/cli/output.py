@@ -3,11 +3,11 @@
 import json
 import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
-from lossbook.store.formatting import CONTROL, visible
+from lossbook.store.formatting import CONTROL, MISSING, counted, visible
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -54,9 +54,24 @@ def print_table(
         table.add_column(Text(visible(name)), justify=justify, no_wrap=name in numeric, overflow="fold")
     for row in rows:
         table.add_row(*(cell if isinstance(cell, Text) else Text(visible(cell)) for cell in row))
-    if title:
-        console().print(Text(visible(title), style="bold"))
-    console().print(table)
+    terminal = console()
+    with terminal.capture() as drawn:
+        if title:
+            terminal.print(Text(visible(title), style="bold"))
+        terminal.print(table)
+    for line in drawn.get().splitlines():
+        print(line.rstrip(" "))
+
+
+def print_rows(rows: Sequence[Mapping[str, str]], *, title: str | None = None, left: Collection[str]) -> None:
+    """Each row has its cells by their headings. The columns named in `left` hold words, and the others numbers."""
+    columns = list(dict.fromkeys(name for row in sorted(rows, key=len, reverse=True) for name in row))
+    cells = ([row.get(name, MISSING) for name in columns] for row in rows)
+    print_table(columns, cells, title=title, right=(name for name in columns if name not in left))
+
+
+def held(runs: int, records: int, objects: int) -> str:
+    return f"{counted(runs, 'run{|s}')}, {counted(records, 'record{|s}')} and {counted(objects, 'object{|s}')}"
 
 
 def as_json(value: Any) -> str:

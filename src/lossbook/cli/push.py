@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from lossbook.cli.options import Json, with_options
-from lossbook.cli.output import as_json, complain
+from lossbook.cli.output import as_json, complain, held
 from lossbook.flows.options.transfers import PushOptions
 from lossbook.store.formatting import size, visible
 
@@ -43,7 +43,7 @@ def command(url: Url = None, json: Json = False, **options: Any) -> None:
 
 
 def counts(done: "Transfer") -> str:
-    return f"{done.runs:,} runs, {done.records:,} records and {done.objects:,} objects ({size(done.bytes)})"
+    return f"{held(done.runs, done.records, done.objects)} ({size(done.bytes)})"
 
 
 def show(done: "Transfer", what: str, remedy: str, *, json: bool) -> None:

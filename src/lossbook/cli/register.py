@@ -66,10 +66,10 @@ def parse_tags(given: list[str] | None) -> dict[str, str]:
     return pairs("tag", given or [])
 
 
-def show_models(rows: list[dict[str, Any]], verb: str) -> None:
+def show_models(rows: list[dict[str, Any]], verb: str, *, brief: bool = False) -> None:
     for row in rows:
         weights = row["parameters"] and f", {row['parameters']:,} parameters, {row['bits_per_weight']:.2f} bits each"
         print(visible(f"{verb} {row['model']} ({row['model_digest'][:12]}): {size(row['size_bytes'])}{weights or ''}."))
-        for name, value in {"base": row["base"], "calibration": row["calibration"], **row["tags"]}.items():
-            if value is not None:
-                print(visible(f"  {name}: {value}"))
+        origin = {"base": row["base"], "calibration": row["calibration"], **row["tags"]}
+        if not brief and (known := [f"{name}: {value}" for name, value in origin.items() if value is not None]):
+            print(visible(f"  {'; '.join(known)}"))

@@ -13,7 +13,7 @@ from lossbook.api.markdown import table_lines
 from lossbook.cli.options import StoreFolder
 from lossbook.cli.output import TABLE_ROWS, as_json, complain, print_table
 from lossbook.flows.options.declare import check_choice
-from lossbook.store.formatting import visible
+from lossbook.store.formatting import trimmed, visible
 
 if TYPE_CHECKING:
     from lossbook.store.folder import Store
@@ -103,7 +103,7 @@ def _print_rows(names: list[str], rows: Iterator[list[Any]], form: str) -> None:
 def _table_cell(value: Any) -> str:
     if isinstance(value, list | dict):
         return as_json(value)
-    return "NULL" if value is None else f"{value:.7g}" if isinstance(value, float) else str(value)
+    return "NULL" if value is None else trimmed(value, 7) if isinstance(value, float) else str(value)
 
 
 def _csv_cell(value: Any, exact: bool) -> Any:

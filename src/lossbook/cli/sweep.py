@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from lossbook.api.markdown import escaped, table_lines
-from lossbook.cli.cards import Format, print_breakdowns, shown_as
-from lossbook.cli.eval import describe
+from lossbook.cli.cards import Format, shown_as
 from lossbook.cli.options import SOURCE, Json, with_options
 from lossbook.cli.outcomes import run_command
 from lossbook.cli.output import print_table
 from lossbook.cli.quantize import Base, Tool
+from lossbook.cli.result_tables import describe, print_breakdowns
 from lossbook.flows.options.sweeps import SweepOptions
 from lossbook.store.formatting import interval, number, size
 

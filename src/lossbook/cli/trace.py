@@ -9,7 +9,7 @@ from lossbook.cli.options import Json, OneSource, with_options
 from lossbook.cli.outcomes import run_command
 from lossbook.cli.output import print_columns, print_table
 from lossbook.flows.options.groups import TraceOptions
-from lossbook.store.formatting import visible
+from lossbook.store.formatting import number, visible
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -66,7 +66,7 @@ def _show_trace(trace: dict[str, Any]) -> None:
         some = "" if trace["compared"] == trace["scored"] else f" (the {trace['compared']:,} that labels= can reach)"
         print(
             f"Mean loss{some}: ours {trace['loss']:.6f}, the model's own {trace['model_loss']:.6f}, "
-            f"difference {trace['difference']:+.1e} nats."
+            f"difference {number(trace['difference'], 2)} nats."
         )
     for flag in trace["flags"]:
         print(f"Warning, {flag}.")

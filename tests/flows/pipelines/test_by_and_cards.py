@@ -119,9 +119,9 @@ def test_a_card_keeps_names_as_text_and_its_command_reproduces_it(project, cli):
     cells = texts[texts.index(name.replace("\n", r"\n").replace("\x1b", r"\x1b")) :][:7]
     numbers = [[float(one) for one in re.findall(r"-?[\d.]+", cell.replace(",", ""))] for cell in cells[1:]]
     assert numbers[:2] == [approx([row["size_bytes"] / 1000], 1e-2), approx([row["bits_per_weight"]], 1e-2)]
-    assert numbers[2][1] < numbers[2][0] == approx(row["perplexity"], 1e-4)
-    assert numbers[4] == approx([row["kl_mean"], row["kl_low"], row["kl_high"]], 1e-2)
-    assert numbers[5] == approx([100 * row[f"same_top{end}"] for end in ("", "_low", "_high")], abs=0.06)
+    assert numbers[4][1] < numbers[4][0] == approx(row["perplexity"], 1e-4)
+    assert numbers[2] == approx([row["kl_mean"], row["kl_low"], row["kl_high"]], 1e-2)
+    assert numbers[3] == approx([100 * row[f"same_top{end}"] for end in ("", "_low", "_high")], abs=0.06)
     assert {"alpha (reference)", "Protocol: documents, length 64, eos", "Engine: transformers, float32"} <= set(texts)
     assert "\x1b" not in card
     pasted = subprocess.run(

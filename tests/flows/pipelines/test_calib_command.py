@@ -142,6 +142,8 @@ def test_changing_one_part_rebuilds_that_part_alone(mix, cli):
     assert made_by(cli, *BUILD) == ["assemble", "pack", "read_part", "tokenize_stream"]
     # Models may have been quantized with the earlier sets, so those stay.
     assert [row["latest"] for row in cli.sql("FROM calibrations ORDER BY latest")] == [False, False, True]
+    mix.write_text(MIX.replace("rows = 4", "rows = 6"))
+    assert [line.split()[6] for line in cli(*BUILD).out.splitlines()[3:6]] == ["new", "cached", "cached"]
 
 
 @pytest.mark.parametrize("workers", [(), pytest.param(("--workers", "2"), marks=pytest.mark.slow)])

@@ -38,7 +38,7 @@ def test_a_command_that_reads_one_source_refuses_two(project, cli, command):
 def test_control_characters_in_a_name_reach_no_terminal(project, cli):
     name = "a\x1b[2J\x9b\u202e.txt"
     shutil.copy("story.txt", name)
-    commands = [("eval", "alpha", "--data", name), ("eval", "alpha", "--data", name, "--dry-run"), ("lineage", name)]
+    commands = [("eval", "alpha", "--data", name, "--dry-run"), ("eval", "alpha", "--data", name), ("lineage", name)]
     commands += [("sql", "FROM perplexity", "--format", form) for form in ("table", "csv", "json")]
     for command in commands:
         ran = cli(*command)
