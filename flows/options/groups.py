@@ -512,7 +512,7 @@ class TokenizeOptions(LayoutOptions, TokenOptions, ReadOptions, RunOptions): ...
 
 
 class DecodeOptions(TokenFileOptions, RunOptions, total=False):
-    skip_bad: Annotated[bool, Option(Heading.READING, "Skip and count rows that cannot be read.")]
+    skip_bad: Annotated[bool, Option(Heading.READING, "Skip and count malformed rows, instead of stopping.")]
 
 
 class CheckOptions(_ModelOptions, LoadOptions, _TrustOptions, total=False):

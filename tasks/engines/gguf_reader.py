@@ -58,7 +58,8 @@ class Reader(GGUFReader):
             file.write(b"GGUF")
             for field in (*self.fields.values(), *(tensor.field for tensor in self.tensors)):
                 is_vocabulary = field.name.startswith(TOKENIZER) and field.types[0] == GGUFValueType.ARRAY
-                file.writelines([*field.parts[:4], bytes(8)] if is_vocabulary else field.parts)  # a length of 0
+                parts = [*field.parts[:4], np.zeros(1, np.uint64)] if is_vocabulary else field.parts  # a length of 0
+                file.writelines(part.tobytes() for part in parts)
             file.truncate(len(self.data))
 
     def settings(self) -> dict[str, Any]:

@@ -66,4 +66,4 @@ def rounded(states: torch.Tensor, kind: Kind) -> torch.Tensor:
     blocks = states.unflatten(1, (-1, size))
     peaks = blocks.abs().amax(2, keepdim=True).clamp(min=1e-30)
     steps = peaks / 127 if size == K_BLOCK else (peaks / 127).half().float()
-    return ((blocks * (peaks.new_tensor(127) / peaks)).round() * steps).flatten(1)
+    return torch.flatten(torch.round(blocks * (peaks.new_tensor(127) / peaks)) * steps, 1)
