@@ -1,15 +1,14 @@
 """`lossbook tokenize` against the `tokenizers` library's batch call, and a calibration edit against `import torch`.
 
-python benchmarks/tokenizing.py [--rounds N] [--megabytes N] [--data FOLDER] [--large]
+python benchmarks/tokenizing.py [--rounds N] [--only gpt2|granite|calib]
 
-The text is the Python source on this machine: the standard library, then the installed packages. No file is repeated,
-since repeats flatter a tokenizer that remembers words. --data adds prose, from the .utf8 and .raw files under FOLDER,
-which is repeated to fill the size, in long rows and in short ones.
---large adds one run on a text file of ten times the size, for its memory.
-These are whole commands, with the server up and an empty store, and the ids must agree.
+The text is the Python source on this machine: the standard library, then the installed packages. No file is repeated
+until they run out, since repeats flatter a tokenizer that remembers words.
+These are whole commands, with the server up, an empty store and a tokenizer that was used before. The ids must agree.
 """
 
 import argparse
+import filecmp
 import itertools
 import json
 import os
@@ -24,16 +23,18 @@ from huggingface_hub import hf_hub_download
 from measure import Child, Timings, interleave, run_child
 from workbench import lossbook, megabytes, workbench
 
-GPT2 = "openai-community/gpt2"
-DOCUMENT_CHARACTERS, SHORT_CHARACTERS = 2_000, 300
+TOKENIZERS = {"gpt2": ("openai-community/gpt2", 40), "granite": ("ibm-granite/granite-4.0-350m", 200)}  # with megabytes
+DOCUMENT_CHARACTERS = 2_000
 CALIBRATION_CHARACTERS = 11_000_000  # as WikiText-2's training split, which the recipe reads by default
 BATCH_CALL = """
 import itertools, json, sys, numpy, tokenizers
-tokenizer = tokenizers.Tokenizer.from_file("gpt2/tokenizer.json")
-with open(sys.argv[1], encoding="utf-8") as rows, open("theirs.bin", "wb") as out:
+tokenizer = tokenizers.Tokenizer.from_file(f"{sys.argv[1]}/tokenizer.json")
+eos = json.load(open(f"{sys.argv[1]}/config.json"))["eos_token_id"]
+dtype = "<u2" if tokenizer.get_vocab_size() <= 1 << 16 else "<u4"
+with open("code.jsonl", encoding="utf-8") as rows, open("theirs.bin", "wb") as out:
     while texts := [json.loads(row)["text"] for row in itertools.islice(rows, 1000)]:
         for encoding in tokenizer.encode_batch_fast(texts):
-            out.write(numpy.array(encoding.ids + [50256], "<u2").tobytes())
+            out.write(numpy.array(encoding.ids + [eos], dtype).tobytes())
 """
 
 
@@ -49,12 +50,12 @@ def source_text(size: int) -> str:
     return "".join(texts)[:size]
 
 
-def write_documents(file: str, text: str, size: int, characters: int = DOCUMENT_CHARACTERS) -> None:
+def write_documents(file: str, text: str, size: int) -> None:
     """JSONL of that many bytes. Each pass over the text is cut at other places, so that no chunk comes twice."""
     with Path(file).open("wb") as out:
         for offset in itertools.count():
-            for start in range(offset, len(text), characters):
-                row = {"text": text[start : start + characters]}
+            for start in range(offset, len(text), DOCUMENT_CHARACTERS):
+                row = {"text": text[start : start + DOCUMENT_CHARACTERS]}
                 out.write(json.dumps(row, ensure_ascii=False).encode() + b"\n")
                 if out.tell() >= size:
                     return
@@ -68,21 +69,37 @@ def race(title: str, sides: dict[str, Callable[[], Child]], rounds: int) -> Timi
     return timings
 
 
-def tokenize(file: str) -> Child:
+def tokenize(file: str, name: str) -> Child:
     Path("ours.bin").unlink(missing_ok=True)
-    return lossbook("tokenize", file, "--tokenizer", "./gpt2", "--out", "ours.bin", "--store", uuid.uuid4().hex)
+    return lossbook("tokenize", file, "--tokenizer", f"./{name}", "--out", "ours.bin", "--store", uuid.uuid4().hex)
 
 
-def against_the_batch_call(file: str, rounds: int) -> None:
-    sides = {"batch call": lambda: run_child([sys.executable, "-c", BATCH_CALL, file]), "ours": lambda: tokenize(file)}
-    timings = race(file, sides, rounds)
-    if Path("ours.bin").read_bytes() != Path("theirs.bin").read_bytes():
-        raise SystemExit(f"the ids of {file} differ")
+def fetch(name: str) -> None:
+    Path(name).mkdir(exist_ok=True)
+    for file in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(hf_hub_download(TOKENIZERS[name][0], file), Path(name, file))
+
+
+def against_the_batch_call(name: str, rounds: int) -> None:
+    fetch(name)
+    text = source_text(size := TOKENIZERS[name][1] * 10**6)
+    write_documents("code.jsonl", text, size)
+    Path("line.txt").write_text(text[:80])
+    for title in ("One line, the first use of this tokenizer", "One line"):
+        race(title, {"ours": lambda: tokenize("line.txt", name)}, 1)
+    sides = {
+        "batch call": lambda: run_child([sys.executable, "-c", BATCH_CALL, name]),
+        "ours": lambda: tokenize("code.jsonl", name),
+    }
+    timings = race(f"{name}, {megabytes(size)} of JSONL from {megabytes(len(text))} of source", sides, rounds)
+    if not filecmp.cmp("ours.bin", "theirs.bin", shallow=False):
+        raise SystemExit("the ids differ")
     print(f"  same ids, {timings.ratio('batch call', 'ours'):.2f} times as fast")
 
 
-def calibration_edit(text: str, rounds: int) -> None:
-    Path("calibration.txt").write_text(text[:CALIBRATION_CHARACTERS])
+def calibration_edit(rounds: int) -> None:
+    fetch("gpt2")
+    Path("calibration.txt").write_text(source_text(CALIBRATION_CHARACTERS))
     rows = itertools.count(128, -1)
 
     def calib() -> Child:
@@ -97,32 +114,15 @@ def calibration_edit(text: str, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--megabytes", type=int, default=40)
-    parser.add_argument("--data", type=lambda folder: Path(folder).resolve(), metavar="FOLDER")
-    parser.add_argument("--large", action="store_true")
+    parser.add_argument("--only", choices=[*TOKENIZERS, "calib"])
     options = parser.parse_args()
-    text = source_text(size := options.megabytes * 10**6)
     with workbench():
         lossbook("server", "ui")
-        Path("gpt2").mkdir()
-        for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
-            shutil.copyfile(hf_hub_download(GPT2, name), Path("gpt2", name))
-        Path("line.txt").write_text(text[:80])
-        for title in ("One line, the first use of this tokenizer", "One line"):
-            race(title, {"ours": lambda: tokenize("line.txt")}, 1)
-        write_documents("code.jsonl", text, size)
-        against_the_batch_call("code.jsonl", options.rounds)
-        if options.data:
-            files = sorted(file for file in options.data.rglob("*") if file.suffix in (".utf8", ".raw"))
-            prose = "".join(file.read_text("utf-8") for file in files)
-            for file, characters in (("prose.jsonl", DOCUMENT_CHARACTERS), ("short.jsonl", SHORT_CHARACTERS)):
-                write_documents(file, prose, size, characters)
-                against_the_batch_call(file, options.rounds)
-        calibration_edit(text, 2 * options.rounds - 1)
-        if options.large:
-            with Path("large.txt").open("w") as large:
-                large.writelines(text.replace("\n\n\n", f"\n# {copy}\n") for copy in range(10))
-            race(f"{10 * options.megabytes} MB", {"ours": lambda: tokenize("large.txt")}, 1)
+        for name in TOKENIZERS:
+            if options.only in (None, name):
+                against_the_batch_call(name, options.rounds)
+        if options.only in (None, "calib"):
+            calibration_edit(2 * options.rounds - 1)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,6 @@
-"""Encoding large batches with fastokens, ten times as fast, for the tokenizers on which it is shown to be right.
+"""Encoding large amounts of text with fastokens, up to thirty times as fast, where it is shown to be right."""
 
-It has shortcuts that depend on the table of merges, so a tokenizer of the same kind as a tested one is not tested.
-"""
-
+import itertools
 import logging
 import platform
 import threading
@@ -12,56 +10,52 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from blake3 import blake3
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from lossbook.store.steps import library_version
-from lossbook.tasks.tokenization.encoded import Encoded, EncodedTexts
-from lossbook.tasks.tokenization.split_points import MAX_UNCUT, SplitPoints
+from lossbook.tasks.tokenization.encoded import Encoded, EncodedTexts, count_bytes, positions
+from lossbook.tasks.tokenization.families import Family, family_of, fastokens_settings
 from lossbook.tasks.tokenization.vocabulary import Vocabulary
 
-# What has passed the slow tests of test_bulk.py: a machine, a fastokens and a tokenizers, then the tokenizers' digests.
+# What has passed the slow tests of test_bulk.py: a machine, a fastokens and a tokenizers.
 TESTED_WITH = ("x86_64", "0.3.5", "0.23")
-TESTED = {
-    "d11c3edf20604e1a3a2b803cb42bf29b": "GPT-2",
-    "7e36c611ec97b0d437ff699a71830c73": "GPT-NeoX",
-    "cd1490d198b7e2cb62b3e49965128f37": "SmolLM2",
-}
-MIN_CHARACTERS = 100_000  # Smaller batches would seldom pay for loading it.
-SAMPLE_CHARACTERS = 1_000  # of each batch, which `tokenizers` encodes too
-_NFC = '"normalizer":{"type":"NFC"}'
+# Loading it takes about as long as `tokenizers` spends on this many characters for each token of the vocabulary.
+CHARACTERS_PER_TOKEN = 15
+SAMPLE_EVERY = 4  # batches. Of each such, `tokenizers` encodes one piece too.
+_LONG_S = "'\u017f"  # For `tokenizers` this is 's in another letter case, and for fastokens it is not.
 
 log = logging.getLogger("lossbook")
 
 
 class BulkEncoder:
-    """For a tokenizer that `keeps_bytes`, so a text after a split point needs no anchor."""
-
-    def __init__(self, backend: Tokenizer, vocabulary: Vocabulary, splits: SplitPoints) -> None:
-        self._backend, self._vocabulary, self._splits = backend, vocabulary, splits
+    def __init__(self, backend: Tokenizer, vocabulary: Vocabulary, family: Family) -> None:
+        self._backend, self._vocabulary, self.family = backend, vocabulary, family
         self._loading = threading.Lock()
+        self._characters = 0
+        self._batches = itertools.count()
 
-    def encode(self, texts: Sequence[str]) -> EncodedTexts | None:
-        """None for a batch that is small, that has a text too long for one call, or that it cannot be trusted with."""
-        if sum(map(len, texts)) < MIN_CHARACTERS or max(map(len, texts)) > MAX_UNCUT:
-            return None
+    def encode(self, anchors: Sequence[str], pieces: Sequence[str]) -> EncodedTexts | None:
+        """A piece that fastokens cannot be trusted with gets no tokens. None if it takes no part in this batch."""
         with self._loading:
-            fast = self._fast
-        # Its Unicode tables are newer than those of `tokenizers`, so it is given only text that needs no normalizer.
-        if fast is None or (self._backend.normalizer and not all(unicodedata.is_normalized("NFC", t) for t in texts)):
-            return None
+            self._characters += sum(map(len, pieces))
+            if self._characters < CHARACTERS_PER_TOKEN * len(self._vocabulary.lengths) or not self._loaded:
+                return None
+            fast, doubtful = self._loaded
+        if self.family.adds_space:
+            pieces = [piece if anchor else "" for anchor, piece in zip(anchors, pieces, strict=True)]
+        pieces = [piece if _LONG_S not in piece else "" for piece in pieces]
+        if self.family.composes:
+            pieces = [piece if unicodedata.is_normalized("NFC", piece) else "" for piece in pieces]
         try:
-            flat, bounds = fast.encode_batch_flat(texts, split_special_tokens=self._backend.encode_special_tokens)
+            flat, bounds = fast.encode_batch_flat(pieces, split_special_tokens=self._backend.encode_special_tokens)
         except ValueError:  # a byte that has no token, which `tokenizers` drops
             return None
-        ids = np.frombuffer(flat, "<i4").astype(np.int32)
-        found = EncodedTexts(
-            Encoded(ids, self._vocabulary.lengths.take(ids)), np.frombuffer(bounds, "<i8").astype(np.int64)
-        )
-        if found.tokens.sizes.sum() != sum(len(text) if text.isascii() else len(text.encode()) for text in texts):
-            return None
-        if not self._sample_agrees(texts, found):
-            self._fast = None
+        ids = np.frombuffer(flat, "<i4")
+        found = EncodedTexts(Encoded(ids, self._vocabulary.lengths.take(ids)), np.frombuffer(bounds, "<i8"))
+        found = _exact_only(found, pieces, doubtful)
+        if next(self._batches) % SAMPLE_EVERY == 0 and not self._sample_agrees(anchors, pieces, found):
+            self._loaded = None
             log.warning(
                 "fastokens gave other ids than `tokenizers` on a sample, so it is not used for the rest of this text. "
                 "To be sure of what came before, run `pip uninstall fastokens`, then this command with --force."
@@ -69,22 +63,39 @@ class BulkEncoder:
             return None
         return found
 
-    def _sample_agrees(self, texts: Sequence[str], found: EncodedTexts) -> bool:
-        """On the start of the text that holds the middle token."""
+    def _sample_agrees(self, anchors: Sequence[str], pieces: Sequence[str], found: EncodedTexts) -> bool:
+        """On the piece that holds the middle token."""
+        if not len(found.tokens.ids):
+            return True
         at = int(np.searchsorted(found.bounds, len(found.tokens.ids) // 2, "right")) - 1
-        _, piece = next(self._splits.pieces(texts[at], "", SAMPLE_CHARACTERS))
-        expected: list[int] = self._backend.encode_batch_fast([piece])[0].ids
-        return bool(found.tokens.ids[found.bounds[at] :][: len(expected)].tolist() == expected)
+        anchor, whole = self._backend.encode_batch_fast([anchors[at], anchors[at] + pieces[at]])
+        return bool(found.tokens.ids[found.bounds[at] : found.bounds[at + 1]].tolist() == whole.ids[len(anchor) :])
 
     @cached_property
-    def _fast(self) -> Any:
-        here = (platform.machine(), library_version("fastokens"), library_version("tokenizers").rpartition(".")[0])
-        if here != TESTED_WITH or fingerprint(settings := self._backend.to_str()) not in TESTED:
-            return None
+    def _loaded(self) -> tuple[Any, list[int]] | None:
         from fastokens import Tokenizer as Fast
 
-        return Fast.from_json_str(settings.replace(_NFC, '"normalizer":null', 1))
+        if (found := fastokens_settings(self._backend, self.family, self._vocabulary.tokens)) is None:
+            return None
+        settings, doubtful = found
+        try:
+            return Fast.from_json_str(settings), doubtful
+        except ValueError:  # such as a vocabulary with unused ids
+            return None
 
 
-def fingerprint(settings: str) -> str:
-    return blake3(settings.encode()).hexdigest()[:32]
+def bulk_encoder(backend: Tokenizer, vocabulary: Vocabulary) -> BulkEncoder | None:
+    here = (platform.machine(), library_version("fastokens"), library_version("tokenizers").rpartition(".")[0])
+    family = family_of(backend) if here == TESTED_WITH else None
+    return BulkEncoder(backend, vocabulary, family) if family else None
+
+
+def _exact_only(found: EncodedTexts, pieces: Sequence[str], doubtful: list[int]) -> EncodedTexts:
+    """Without the tokens of the pieces that have a doubtful one, or that they do not spell byte for byte."""
+    exact: NDArray[np.bool_] = found.byte_counts() == np.fromiter(map(count_bytes, pieces), np.int64, len(pieces))
+    if doubtful:
+        exact[np.searchsorted(found.bounds, np.flatnonzero(np.isin(found.tokens.ids, doubtful)), "right") - 1] = False
+    if exact.all():
+        return found
+    counts = found.counts * exact
+    return EncodedTexts.of(found.tokens[positions(found.bounds[:-1], counts)], counts)

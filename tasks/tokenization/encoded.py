@@ -7,6 +7,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from lossbook.store.errors import InputError
+
 
 @dataclass(frozen=True)
 class Encoded:
@@ -67,6 +69,16 @@ def positions(starts: NDArray[np.int64], counts: NDArray[np.int64]) -> NDArray[n
     ends = np.cumsum(counts)
     found: NDArray[np.int64] = np.repeat(starts - (ends - counts), counts) + np.arange(counts.sum())
     return found
+
+
+def count_bytes(text: str) -> int:
+    try:
+        return len(text) if text.isascii() else len(text.encode())
+    except UnicodeEncodeError as error:
+        around = text[max(0, error.start - 20) : error.end + 20]
+        raise InputError(
+            f"The text {around!a} holds half of a surrogate pair, which is not Unicode. Remove or replace it."
+        ) from error
 
 
 def _running_sums(values: NDArray[np.integer] | Sequence[int]) -> NDArray[np.int64]:

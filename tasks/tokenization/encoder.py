@@ -15,15 +15,13 @@ from numpy.typing import NDArray
 from lossbook.store.errors import InputError
 from lossbook.store.keys import digest_of
 from lossbook.tasks.tokenization.backends import copy_backend
-from lossbook.tasks.tokenization.bulk import BulkEncoder
 from lossbook.tasks.tokenization.decoder import decode_stream
-from lossbook.tasks.tokenization.encoded import Encoded, EncodedTexts, join
+from lossbook.tasks.tokenization.encoded import Encoded, EncodedTexts, count_bytes, join
 from lossbook.tasks.tokenization.pieces import PieceEncoder
 from lossbook.tasks.tokenization.sizes import sizes_from_search
 from lossbook.tasks.tokenization.snapshot import PROBE, Snapshot
 from lossbook.tasks.tokenization.split_points import ANCHOR, SplitPoints
 from lossbook.tasks.tokenization.vocabulary import Vocabulary
-from lossbook.tasks.tokenization.words import WordEncoder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -59,7 +57,7 @@ class Encoder:
         self._vocabulary = Vocabulary(self._own, self._backend)
         self.splits = self._checked_splits()
         self.cuttable = self.splits is not None and all(self.splits.holds(c + " ") for c in string.ascii_letters)
-        self._routes: dict[bool, PieceEncoder | WordEncoder] = {}
+        self._routes: dict[bool, PieceEncoder] = {}
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -84,7 +82,7 @@ class Encoder:
             for at, tokens in zip(left, led, strict=True):
                 if np.array_equal(tokens.ids[: len(alone.ids)], alone.ids):
                     found[at] = tokens[len(alone.ids) :]
-                    found[at].sizes[:1] += _count_bytes(texts[at]) - int(found[at].sizes.sum())
+                    found[at].sizes[:1] += count_bytes(texts[at]) - int(found[at].sizes.sum())
             if len(found) == len(texts):
                 return [found[at] for at in range(len(texts))]
         raise InputError("The tokenizer cannot encode a response apart from its prompt. Give the data as messages.")
@@ -118,7 +116,7 @@ class Encoder:
         return bool(len(tokens.ids)) and self._vocabulary.contents[tokens.ids[0]].startswith(b" ")
 
     def _encode(self, texts: Sequence[str], anchor: str, plain_specials: bool) -> EncodedTexts:
-        byte_counts = np.fromiter(map(_count_bytes, texts), np.int64, len(texts))
+        byte_counts = np.fromiter(map(count_bytes, texts), np.int64, len(texts))
         plain_specials = plain_specials or bool(getattr(self._own, "split_special_tokens", False))
         if self._backend is None:
             each = [self._encode_slowly(text, plain_specials) for text in texts]
@@ -128,7 +126,7 @@ class Encoder:
         found.tokens.sizes[found.bounds[1:][filled] - 1] += (byte_counts - found.byte_counts())[filled]
         return found
 
-    def _route(self, plain_specials: bool) -> PieceEncoder | WordEncoder:
+    def _route(self, plain_specials: bool) -> PieceEncoder:
         with self._lock:
             if plain_specials not in self._routes:
                 # The setting belongs to the Rust object, so each value of it needs an object of its own.
@@ -136,10 +134,7 @@ class Encoder:
                 if backend.encode_special_tokens != plain_specials:
                     backend = copy_backend(backend)
                     backend.encode_special_tokens = plain_specials
-                pieces = PieceEncoder(backend, self._vocabulary, self.splits)
-                splits = self.splits if self.cuttable else None
-                bulk = BulkEncoder(backend, self._vocabulary, splits) if splits and pieces.keeps_bytes else None
-                self._routes[plain_specials] = WordEncoder(pieces, splits, bulk) if splits else pieces
+                self._routes[plain_specials] = PieceEncoder(backend, self._vocabulary, self.splits)
             return self._routes[plain_specials]
 
     def _encode_slowly(self, text: str, plain_specials: bool) -> Encoded:
@@ -199,13 +194,3 @@ def _private_copy(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase
         return copy.deepcopy(tokenizer, {id(backend): copy_backend(backend)})
     except Exception:  # A stage written in Python cannot be copied, and the Rust library raises bare Exception.
         return tokenizer
-
-
-def _count_bytes(text: str) -> int:
-    try:
-        return len(text) if text.isascii() else len(text.encode())
-    except UnicodeEncodeError as error:
-        around = text[max(0, error.start - 20) : error.end + 20]
-        raise InputError(
-            f"The text {around!a} holds half of a surrogate pair, which is not Unicode. Remove or replace it."
-        ) from error

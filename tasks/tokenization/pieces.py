@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from lossbook.tasks.tokenization.encoded import Encoded, EncodedTexts, join, positions
+from lossbook.tasks.tokenization.bulk import bulk_encoder
+from lossbook.tasks.tokenization.encoded import Encoded, EncodedTexts, concatenate, join, positions
 from lossbook.tasks.tokenization.sizes import sizes_from_offsets
 from lossbook.tasks.tokenization.split_points import SplitPoints
 from lossbook.tasks.tokenization.stages import stages_of
@@ -17,8 +18,6 @@ from lossbook.tasks.tokenization.vocabulary import Vocabulary
 PIECE_CHARACTERS = 2_000
 BATCH_CHARACTERS = 250_000
 BATCH_PIECES = 8_192
-WORDS_AT_ONCE = 64
-MAX_WORD_CHARACTERS = 2_000
 
 
 class PieceEncoder:
@@ -28,13 +27,14 @@ class PieceEncoder:
         self._backend = backend
         self._vocabulary = vocabulary
         self._splits = splits
+        self._bulk = bulk_encoder(backend, vocabulary) if splits else None
         self._anchor_tokens = {"": 0}
         normalizers = {stage["type"] for stage in stages_of(backend.normalizer)}
         adds_text = any(
             stage.get("add_prefix_space") or stage["type"] == "Metaspace" for stage in stages_of(backend.pre_tokenizer)
         )
         # Such a tokenizer can lose bytes but never gain any, so lengths that add up to the text's are all exact.
-        self.keeps_bytes = (
+        self._keeps_bytes = (
             vocabulary.byte_level
             and normalizers <= {"NFC"}
             and not adds_text
@@ -48,39 +48,38 @@ class PieceEncoder:
         counts = np.zeros(len(texts), np.int64)
         for batch in _batches(self._pieces(texts, anchor)):
             owners, anchors, pieces = zip(*batch, strict=True)
-            tokens, found = self._encode_batch(pieces)
-            dropped = np.fromiter(map(self._count_anchor, anchors), np.int64)
-            parts.append(tokens[positions(np.cumsum(found) - found + dropped, found - dropped)])
-            np.add.at(counts, list(owners), found - dropped)
+            found = self._encode_pieces(anchors, pieces)
+            parts.append(found.tokens)
+            np.add.at(counts, list(owners), found.counts)
         return EncodedTexts.of(join(parts), counts)
 
-    def encode_exactly(self, words: Sequence[str]) -> EncodedTexts:
-        """For a tokenizer that `keeps_bytes`. A word gets no tokens if they would not spell it, or if it is long."""
-        taken = [word if len(word) <= MAX_WORD_CHARACTERS else "" for word in words]
-        if self._composes:
-            taken = [word if unicodedata.is_normalized("NFC", word) else "" for word in taken]
-        byte_counts = np.fromiter(map(len, map(str.encode, taken)), np.int64, len(taken))
-        # One result for many words costs a third less than one for each, and their lengths say where each word ends.
-        groups = [taken[start : start + WORDS_AT_ONCE] for start in range(0, len(taken), WORDS_AT_ONCE)]
-        encodings = self._backend.encode_batch_fast(groups, is_pretokenized=True)
-        ids = np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.int32)
-        tokens = Encoded(ids, self._vocabulary.lengths[ids])
-        if tokens.sizes.sum() == byte_counts.sum():
-            return EncodedTexts(
-                tokens, np.searchsorted(np.cumsum(tokens.sizes), np.append(0, np.cumsum(byte_counts)), "right")
-            )
-        each = self.encode(taken, "")
-        each.tokens.sizes[:] = self._vocabulary.lengths[each.tokens.ids]
-        counts = each.counts * (each.byte_counts() == byte_counts)
-        return EncodedTexts.of(each.tokens[positions(each.bounds[:-1], counts)], counts)
-
     def _pieces(self, texts: Sequence[str], anchor: str) -> Iterator[tuple[int, str, str]]:
+        """Each with the number of its text, and its anchor."""
+        # fastokens adds no dummy space, so it can take over only at the first split point.
+        first = 1 if self._bulk and self._bulk.family.adds_space and not anchor else PIECE_CHARACTERS
         for owner, text in enumerate(texts):
-            if self._splits is None or len(text) <= PIECE_CHARACTERS:
-                yield owner, anchor, anchor + text
+            if self._splits is None or len(text) <= first:
+                yield owner, anchor, text
             else:
-                for before, piece in self._splits.pieces(text, anchor, PIECE_CHARACTERS):
-                    yield owner, before, before + piece
+                for before, piece in self._splits.pieces(text, anchor, PIECE_CHARACTERS, first):
+                    yield owner, before, piece
+
+    def _encode_pieces(self, anchors: Sequence[str], pieces: Sequence[str]) -> EncodedTexts:
+        found = self._bulk.encode(anchors, pieces) if self._bulk else None
+        if found is None:
+            return self._behind_anchors(anchors, pieces)
+        left = np.flatnonzero(found.counts == 0).tolist()
+        if not left:
+            return found
+        others = self._behind_anchors([anchors[at] for at in left], [pieces[at] for at in left])
+        order = np.arange(len(pieces))
+        order[left] = len(pieces) + np.arange(len(left))
+        return concatenate([found, others]).take(order)
+
+    def _behind_anchors(self, anchors: Sequence[str], pieces: Sequence[str]) -> EncodedTexts:
+        tokens, found = self._encode_batch([anchor + piece for anchor, piece in zip(anchors, pieces, strict=True)])
+        dropped = np.fromiter(map(self._count_anchor, anchors), np.int64)
+        return EncodedTexts.of(tokens[positions(np.cumsum(found) - found + dropped, found - dropped)], found - dropped)
 
     def _count_anchor(self, anchor: str) -> int:
         if anchor not in self._anchor_tokens:
@@ -89,7 +88,7 @@ class PieceEncoder:
 
     def _encode_batch(self, pieces: Sequence[str]) -> tuple[Encoded, NDArray[np.int64]]:
         byte_counts = np.fromiter(map(len, map(str.encode, pieces)), np.int64)
-        encode = self._backend.encode_batch_fast if self.keeps_bytes else self._backend.encode_batch
+        encode = self._backend.encode_batch_fast if self._keeps_bytes else self._backend.encode_batch
         encodings = encode(list(pieces))
         counts = np.fromiter(map(len, encodings), np.int64)
         ids = np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.int32)
@@ -97,7 +96,7 @@ class PieceEncoder:
         ends = np.cumsum(counts)
         starts = ends - counts
         inexact = np.ones(len(pieces), bool)
-        if self.keeps_bytes:
+        if self._keeps_bytes:
             totals = np.concatenate([[0], np.cumsum(sizes)])
             inexact = totals[ends] - totals[starts] != byte_counts
             if self._composes:

@@ -14,7 +14,8 @@ def sizes_from_offsets(text: str, offsets: Sequence[tuple[int, int]], lengths: S
         return []
     byte_at = range(len(text) + 1) if text.isascii() else [0, *accumulate(map(len, map(str.encode, text)))]
     sizes = [0] * len(offsets)
-    end = byte_at[-1]
+    # Dropped spaces at the end take no part in dividing the last character.
+    covered = end = byte_at[offsets[-1][1]] if text.startswith(" ", offsets[-1][1]) else byte_at[-1]
     for index in range(len(offsets) - 1, 0, -1):
         earlier_start, earlier_end = offsets[index - 1]
         while earlier_end < offsets[index][0] and combining(text[earlier_end]):
@@ -26,6 +27,7 @@ def sizes_from_offsets(text: str, offsets: Sequence[tuple[int, int]], lengths: S
         sizes[index] = end - start
         end = start
     sizes[0] = end
+    sizes[-1] += byte_at[-1] - covered
     return sizes
 
 

@@ -57,12 +57,15 @@ class SplitPoints:
             self._known[pair] = self._check(pair[0], pair[1]) and (pair[1] != " " or self._check(ANCHOR, " "))
         return self._known[pair]
 
-    def pieces(self, text: str, anchor: str, length: int) -> Iterator[tuple[str, str]]:
-        """`text` in pieces of `length` characters or as few more as the split points allow, each with its anchor."""
-        start = 0
-        while len(text) - start > length and (end := self.find(text, start + length)) is not None:
+    def pieces(self, text: str, anchor: str, length: int, first: int | None = None) -> Iterator[tuple[str, str]]:
+        """`text` in pieces of `length` characters or as few more as the split points allow, each with its anchor.
+
+        `first` is another length for the first piece.
+        """
+        start, wanted = 0, first or length
+        while len(text) > wanted and (end := self.find(text, wanted)) is not None:
             yield anchor, text[start:end]
-            anchor, start = text[end - 1], end
+            anchor, start, wanted = text[end - 1], end, end + length
         yield anchor, text[start:]
 
     def find(self, text: str, start: int) -> int | None:

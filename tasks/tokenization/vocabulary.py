@@ -13,7 +13,7 @@ from lossbook.tasks.tokenization.stages import stages_of
 _HIDDEN_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _SPELL = {byte: 0x100 + rank for rank, byte in enumerate(_HIDDEN_BYTES)}
 _UNSPELL = {code: byte for byte, code in _SPELL.items()}
-_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 def spell_bytes(text: str) -> str:
@@ -64,7 +64,7 @@ class Vocabulary:
         return bool(content) and not 0x80 <= content[0] < 0xC0 and not self._is_fallback_byte(self.tokens[id_])
 
     def _is_fallback_byte(self, token: str) -> bool:
-        return not self.byte_level and _FALLBACK_BYTE.fullmatch(token) is not None
+        return not self.byte_level and FALLBACK_BYTE.fullmatch(token) is not None
 
     def _content(self, token: str) -> bytes:
         if self.byte_level:

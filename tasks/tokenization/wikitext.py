@@ -29,7 +29,8 @@ def count_words(texts: Sequence[str]) -> list[int]:
     runs_before = np.zeros(len(starts), np.int64)
     for at in range(0, len(joined), _SLICE):
         codes = np.frombuffer(joined[at : at + _SLICE + 1].encode("utf-32-le", "surrogatepass"), "<u4")
-        spaces = _IS_SPACE.take(codes, mode="clip")
+        spaces, rare = codes == 0x20, np.flatnonzero(codes - 0x20 >= 0x60)  # all but printable ASCII
+        spaces[rare] = _IS_SPACE.take(codes[rare], mode="clip")
         runs_before += np.searchsorted(np.flatnonzero(spaces[1:] > spaces[:-1]), starts - at)
     counts: list[int] = (np.diff(runs_before) + 1).tolist()
     return counts

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lossbook.store.errors import InputError
-from lossbook.tasks.tokenization import decoder, pieces, split_points, word_table, words
+from lossbook.tasks.tokenization import decoder, pieces, split_points
 from lossbook.tasks.tokenization.cuts import find_cut
 from lossbook.tasks.tokenization.patterns import read_pattern
 from lossbook.tasks.tokenization.split_points import SplitPoints
@@ -29,8 +29,6 @@ def tiny_limits(monkeypatch):
     monkeypatch.setattr(pieces, "PIECE_CHARACTERS", 1)
     monkeypatch.setattr(split_points, "REACH", 1)
     monkeypatch.setattr(pieces, "BATCH_PIECES", 50)
-    monkeypatch.setattr(words, "ROUND_CHARACTERS", 100)
-    monkeypatch.setattr(word_table, "MAX_WORDS", 200)
     monkeypatch.setattr(decoder, "STEP_TOKENS", 5)
 
 
@@ -85,7 +83,6 @@ def test_the_chunks_of_a_stream_have_the_ids_of_one_call(name, text, plain):
 @pytest.mark.parametrize("name", ZOO)
 @pytest.mark.usefixtures("in_ci")
 def test_no_pair_of_awkward_neighbours_changes_the_ids(name, monkeypatch):
-    monkeypatch.setattr(words, "ROUND_CHARACTERS", 10_000)
     monkeypatch.setattr(split_points, "REACH", 1)
     monkeypatch.setattr(pieces, "BATCH_PIECES", 10_000)
     encoder = encoder_of(name)
