@@ -11,9 +11,9 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 
-def read_ahead(read: Callable[[T], U], items: Iterable[T], depth: int) -> Iterator[U]:
-    """`map(read, items)`, done in a thread that is at most `depth` items ahead."""
-    pool = ThreadPoolExecutor(1, thread_name_prefix="lossbook-read")
+def read_ahead(read: Callable[[T], U], items: Iterable[T], depth: int, *, threads: int = 1) -> Iterator[U]:
+    """`map(read, items)`, done in threads that are at most `depth` items ahead."""
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="lossbook-read")
     waiting: deque[Future[U]] = deque()
     try:
         for item in items:

@@ -40,7 +40,7 @@ def read(
             chunks, covered = example_chunks(store, source, reading, tally, metas, limit)
         else:
             found = itertools.islice(whole(read_documents(source, reading, tally)), limit)
-            chunks = covered = list(document_chunks(store, metas.texts(found), detokenize=detokenize, ahead=2))
+            chunks = covered = list(document_chunks(store, metas.texts(found), detokenize=detokenize, ahead=4))
         _require_documents(source, chunks, tally)
         return Output(metas.finish(covered), chunks, {"complete": True, **tally.facts()})
 

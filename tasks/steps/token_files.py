@@ -120,7 +120,7 @@ def write_token_file(
         return row
 
     def fragments() -> Iterator[running_text.Fragments]:
-        chunks = read_ahead(partial(running_text.read_fragments, store), tokens, 2)
+        chunks = read_ahead(partial(running_text.read_fragments, store), tokens, 4, threads=2)
         for chunk in running_text.with_specials(chunks, specials[0], specials[1], separator):
             counts["double_bos"] += 0 if added_bos is None else chunk.count_starting_with(added_bos, added_bos)
             counts["documents"] += int((~chunk.continues).sum())

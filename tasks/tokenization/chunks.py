@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -45,14 +46,15 @@ def document_chunks(
 ) -> Iterator[Stored]:
     """Chunks of whole documents. An artifact's count is its documents.
 
-    A caller that takes them all can let the reading get `ahead` by some chunks, which another thread then writes.
+    A caller that takes them all can let the reading get `ahead` by some chunks, which other threads then write.
     """
 
-    def put(group: list[tuple[str, int]]) -> Stored:
+    def rows(group: list[tuple[str, int]]) -> list[tuple[str, int, int]]:
         counted = zip(group, count_words([text for text, _ in group]), strict=True)
-        return put_documents(store, [(cleaned(text, detokenize), size, words) for (text, size), words in counted])
+        return [(cleaned(text, detokenize), size, words) for (text, size), words in counted]
 
-    return read_ahead(put, _groups(texts), ahead) if ahead else map(put, _groups(texts))
+    put, groups = partial(put_documents, store), map(rows, _groups(texts))
+    return read_ahead(put, groups, ahead, threads=2) if ahead else map(put, groups)
 
 
 def _groups(texts: Iterable[str]) -> Iterator[list[tuple[str, int]]]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from lossbook.store.artifacts import Stored
 from lossbook.store.folder import Store
 from lossbook.tasks.formats.tables import put_table, read_table
-from lossbook.tasks.formats.tokens import SCHEMA, Tokens
+from lossbook.tasks.formats.tokens import NUMBERS, SCHEMA, Tokens
 from lossbook.tasks.tokenization.encoded import EncodedTexts
 
 
@@ -37,8 +37,8 @@ def put_batch(store: Store, batch: EncodedTexts, columns: dict[str, pa.ChunkedAr
     """What `put_tokens` writes for these rows, whose tokens are all scorable. `columns` has their other facts."""
     bounds, rows = batch.bounds.astype(np.int32), len(batch.bounds) - 1
     usual = {
-        "ids": pa.ListArray.from_arrays(bounds, batch.tokens.ids),
-        "sizes": pa.ListArray.from_arrays(bounds, batch.tokens.sizes),
+        "ids": pa.ListArray.from_arrays(bounds, batch.tokens.ids, NUMBERS),
+        "sizes": pa.ListArray.from_arrays(bounds, batch.tokens.sizes, NUMBERS),
         "scorable": pa.ListArray.from_arrays(np.zeros_like(bounds), np.empty(0, np.bool_)),
         "continues": np.zeros(rows, np.bool_),
         "bytes": np.zeros(rows, np.int64),
