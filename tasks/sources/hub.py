@@ -180,7 +180,7 @@ def _settings() -> Any:
 
 
 def _look_up(kind: Kind, name: str, revision: str, *, has_snapshot: bool) -> Repo:
-    # HfApi.repo_info makes this same request, but takes 0.15 s more to import on every cached run.
+    # HfApi.repo_info makes this same request, but never retries it, and takes 0.15 s to import on every cached run.
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff  # type: ignore[attr-defined]
 
     # With a snapshot to fall back on, a machine without a network should not sit through the waits.

@@ -154,6 +154,7 @@ def _is_rows(value: Any) -> bool:
 
 def _in_sequence(file: TextIO, label: str) -> Iterator[Record]:
     """The items of a JSON array, or JSON values one after another, decoded a block at a time."""
+    # `json.load` would hold the whole file, and ijson neither tells a row's line nor limits its size.
     text = file.read(BLOCK_CHARACTERS).removeprefix(BOM)
     at, line, brackets = 0, 1, ""
     while True:
