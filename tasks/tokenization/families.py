@@ -38,6 +38,15 @@ BYTE_LEVEL = {
         _BYTES,
     ],
     "o200k": [_split(*(f"{word}{_SUFFIX}?" for word in _CASED), r"\p{N}{1,3}", _SIGNS_AND_SLASHES, _SPACES), _BYTES],
+    "DeepSeek 3": [
+        _split(r"\p{N}{1,3}"),
+        _split("[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"),
+        _split(
+            r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+""",
+            "[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+        ),
+        _BYTES,
+    ],
     "Tekken": [_split(*_CASED, r"\p{N}", _SIGNS_AND_SLASHES, _SPACES), _BYTES],
 }
 

@@ -12,6 +12,7 @@ not understood fails it, which costs only speed.
 import re
 import unicodedata
 from collections.abc import Iterator
+from functools import cached_property
 
 from tokenizers import Tokenizer, models
 
@@ -42,7 +43,6 @@ class SplitPoints:
         self._normalizers = [(stage, normalizer_of(stage)) for stage in stages_of(backend.normalizer)]
         self._pre_tokenizers = stages_of(backend.pre_tokenizer)
         self._known: dict[str, bool] = {}
-        self._neighbours: dict[str, set[str]] = {}
         added = list(backend.get_added_tokens_decoder().values())
         # Added tokens are looked for twice: some in the raw text, and the others in the normalized text.
         self._raw = _AddedTokens([(t.content, t.rstrip, t.single_word) for t in added if not t.normalized])
@@ -141,21 +141,13 @@ class SplitPoints:
             isinstance(model, models.BPE)
             and not (model.ignore_merges or model.continuing_subword_prefix or model.end_of_word_suffix)
             and all(model.token_to_id(character) is not None for character in (left, right))
-            and left not in self._before(right)
+            and left + right not in self._pairs_in_tokens
         )
 
-    def _before(self, right: str) -> set[str]:
-        """The characters that stand just before `right` in some token."""
-        if right not in self._neighbours:
-            tokens = self._backend.get_vocab(with_added_tokens=False)
-            self._neighbours[right] = {
-                token[at - 1]
-                for token in tokens
-                if right in token[1:]
-                for at in range(1, len(token))
-                if token[at] == right
-            }
-        return self._neighbours[right]
+    @cached_property
+    def _pairs_in_tokens(self) -> set[str]:
+        tokens = self._backend.get_vocab(with_added_tokens=False)
+        return {token[at : at + 2] for token in tokens for at in range(len(token) - 1)}
 
 
 class _AddedTokens:

@@ -129,7 +129,7 @@ def test_any_vocabulary_of_a_family_has_the_same_ids_and_sizes(family, seeds, mo
 @pytest.mark.parametrize("count", [30, pytest.param(15_000, marks=pytest.mark.slow)])
 def test_any_run_of_kinds_of_character_is_split_alike(split, count):
     """Each short word is a token here, so the ids show the splits."""
-    kinds, draw = "asSlLreé\u00c9\u01c5東\u0301'1\u0663./\u2026🌅 \t\n\r\xa0", random.Random(0)
+    kinds, draw = "asSlLreé\u00c9\u01c5東\u0301'1\u0663./\u2026🌅\u30fb\x00 \t\n\r\xa0", random.Random(0)
     texts = []
     for _ in range(count):
         some = draw.sample(kinds + "'' ", draw.randint(3, 12))
@@ -222,6 +222,11 @@ def test_a_real_tokenizer_goes_through_fastokens(real):
     assert differential(real, edge_cases(real, 200), sizes=True) > 0.5
 
 
+def led(encoder, texts):
+    """Where there is a dummy space, fastokens gets only what follows a text's first word."""
+    return [f"a b{text}" for text in texts] if encoder._route(False)._bulk.family.adds_space else texts
+
+
 def all_of_unicode(form):
     """In batches of texts, each of which has `form` filled in with a few characters."""
     codes = [code for code in range(0x110000) if not 0xD800 <= code < 0xE000]
@@ -241,7 +246,7 @@ def test_all_of_unicode_is_split_alike(split):
 
 @pytest.mark.slow
 def test_all_of_unicode_has_the_same_ids(real):
-    shares = [differential(real, texts) for texts in all_of_unicode("{0}{0} {0}a")]
+    shares = [differential(real, led(real, texts)) for texts in all_of_unicode("{0}{0} {0}a")]
     assert shares[0] > 0.9 and shares[1] > 0.9  # some have no token for the later planes
 
 
@@ -249,9 +254,9 @@ def test_all_of_unicode_has_the_same_ids(real):
 def test_every_token_has_the_same_ids_alone_and_among_others(real):
     tokens = [content.decode(errors="ignore") for content in real._vocabulary.contents]
     assert differential(real, [f"a {token}" if token[:1] != " " else f"a{token}" for token in tokens]) > 0.8
-    assert differential(real, [f"a\n{token}" for token in tokens]) > 0.8
+    assert differential(real, led(real, [f"a\n{token}" for token in tokens])) > 0.8
     for parts in ([" ", *(token.strip() for token in tokens)], [token for token in tokens if not token.isascii()]):
-        assert differential(real, [f"a\n{text}" for text in mixtures(parts, 10_000)]) > 0.8
+        assert differential(real, led(real, [f"a\n{text}" for text in mixtures(parts, 10_000)])) > 0.8
     for plain_specials in (False, True):
         assert differential(real, edge_cases(real, 2_000), plain_specials, sizes=True) > 0.2
 
