@@ -67,5 +67,6 @@ def test_a_saved_head_is_tiny_stable_and_survives_a_move(family, shard, changed,
     assert ((tmp_path / "one").stat().st_size < 2000) != changed
     moved = Checkpoint("tiny", str((tmp_path / "a").rename(tmp_path / "b")))
     loaded = load_head(tmp_path / "one", None if changed else moved, device="cpu")
-    torch.testing.assert_close((loaded.weight, loaded.bias), (head.weight, head.bias), atol=0, rtol=0)
+    assert (loaded.weight.dtype, loaded.dtype) == (torch.float32 if changed else torch.bfloat16, torch.float32)
+    torch.testing.assert_close((loaded.weight.float(), loaded.bias), (head.weight, head.bias), atol=0, rtol=0)
     assert (loaded.scale, loaded.cap) == (head.scale, head.cap)
