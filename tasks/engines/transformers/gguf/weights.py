@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import gguf
+import numpy as np
 import torch
 
 from lossbook.tasks.engines.transformers.extras import TOWER, extra_kind
@@ -30,7 +31,8 @@ SHARED_BY_LAYERS = ("attn_k", "attn_v", "attn_k_norm")
 
 
 def values_of(tensor: gguf.ReaderTensor) -> torch.Tensor:
-    return torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+    values = gguf.dequantize(np.asarray(tensor.data), tensor.tensor_type)  # twice as fast as on a memmap
+    return torch.from_numpy(np.require(values, requirements="W"))  # F32 is still the file's own memory
 
 
 def state_dict(
