@@ -1,11 +1,15 @@
 """How many bytes of a source text each of its tokens stands for."""
 
+import re
 from collections.abc import Sequence
 from itertools import accumulate
 from unicodedata import combining
 
 # How far ahead a token's text is looked for, past source text that the tokenizer dropped or rewrote.
 _REACH = 32
+# Offsets fall short after a dropped byte. A word's bytes stay with its own tokens all the same.
+# These are ASCII, then the Latin, Greek, Cyrillic, Hebrew and Arabic letters in common use.
+_WORD_END = re.compile("(?<=[!-~\xc0-\xff\u03ac-\u03ce\u0430-\u045f\u05d0-\u05ea\u0621-\u064a]) ")
 
 
 def sizes_from_offsets(text: str, offsets: Sequence[tuple[int, int]], lengths: Sequence[int]) -> list[int]:
@@ -14,12 +18,14 @@ def sizes_from_offsets(text: str, offsets: Sequence[tuple[int, int]], lengths: S
         return []
     byte_at = range(len(text) + 1) if text.isascii() else [0, *accumulate(map(len, map(str.encode, text)))]
     sizes = [0] * len(offsets)
-    # Dropped spaces at the end take no part in dividing the last character.
-    covered = end = byte_at[offsets[-1][1]] if text.startswith(" ", offsets[-1][1]) else byte_at[-1]
+    last = _WORD_END.search(text, offsets[-1][1])
+    covered = end = byte_at[last.start() if last else -1]
     for index in range(len(offsets) - 1, 0, -1):
         earlier_start, earlier_end = offsets[index - 1]
         while earlier_end < offsets[index][0] and combining(text[earlier_end]):
             earlier_end += 1  # An accent that was composed with its letter, or stripped, is in neither token's span.
+        if earlier_end < offsets[index][0] and (word := _WORD_END.search(text, earlier_end, offsets[index][0] + 1)):
+            earlier_end = word.start()
         start = byte_at[earlier_end]
         if earlier_end > offsets[index][0]:
             start = min(start, max(end - lengths[index], byte_at[earlier_start]))

@@ -13,6 +13,7 @@ from lossbook.tasks.models import loaded
 from lossbook.tasks.models.locate import locate_tokenizer
 from lossbook.tasks.tokenization.encoder import Encoder
 from lossbook.tasks.tokenization.load import load_tokenizer
+from lossbook.tasks.tokenization.sizes import sizes_from_offsets
 
 from tiny import make_tokenizer, prose
 from tokenizer_zoo import ZOO, encoder_of
@@ -53,6 +54,11 @@ def test_sizes_come_from_the_source_text_not_from_the_tokens():
     assert sources(encoder_of("wordpiece"), "The  CAT 🌅🌅\n") == [b"The", b"  CAT", " 🌅🌅\n".encode()]
     assert sources(encoder_of("gpt2"), "a  <left>a")[1] == b"  <left>"
     assert sources(encoder_of("neox"), "e\u0301 the")[-1] == b" the"
+
+
+def test_a_word_keeps_the_bytes_that_its_offsets_miss_and_not_the_spaces_after_it():
+    assert sizes_from_offsets("\x04< the", [(0, 1), (2, 6)], [1, 4]) == [2, 4]  # as SmolLM2 gives them
+    assert sources(encoder_of("t5"), ". ") == [b"", b". "]
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama2", "wordpiece"])
