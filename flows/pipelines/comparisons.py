@@ -184,6 +184,8 @@ class Baseline:
         }
         common |= {"shared": shared, "trim": windows.trim}
         live = diverge_live(reference_dtype=reference.dtype, reference_engine=reference.engine, **common)
+        if engine_named(reference.engine.name).LOADS_QUICKLY:  # else `prepare` has made the states anyway
+            run.look_up(live)
         if run.has(live.split()[0]):  # both give the same, so what was computed beside the reference stands
             return live
         head, states = self._states(run, windows)

@@ -129,6 +129,7 @@ class Evaluation:
 
     def is_scored(self, run: Run, windows: Windows) -> bool:
         call = score(shards=windows.record.pieces, trim=windows.trim, per_token=True, **self.engine_arguments)
+        run.look_up(call)
         return all(map(run.has, call.split()))
 
     def score(self, run: Run, windows: Windows, *, hand_out: bool = False) -> Scored:

@@ -16,7 +16,7 @@ from lossbook.flows.pipelines.quantization import Quantization
 from lossbook.flows.pipelines.quantize import NO_CALIBRATION
 from lossbook.flows.pipelines.scores import data_for, named_models
 from lossbook.flows.pipelines.sets import SetBuild, read_recipe
-from lossbook.flows.pipelines.sweep_cells import Scheme, SeededRecipe, in_sweep_flags
+from lossbook.flows.pipelines.sweep_cells import Cell, Scheme, SeededRecipe, in_sweep_flags
 from lossbook.flows.pipelines.windows import EvalData
 from lossbook.flows.run import Run
 from lossbook.flows.run_file import Deliver
@@ -85,10 +85,13 @@ class Grid:
         for baseline in self.baselines:
             run.job(baseline.reference.label, partial(baseline.prepare, run), is_needed=True)
             baselines += [] if run.last_job_failed else [baseline]
-        schemes = [Scheme(run, one, self.recipes, baselines, self.options) for one in self.quantizations if baselines]
+        if not baselines:
+            return
+        in_use: set[Cell] = set()
+        schemes = [Scheme(run, one, self.recipes, baselines, self.options, in_use) for one in self.quantizations]
         side_by_side(run, (chain for scheme in schemes for chain in scheme.chains()))
         for scheme in schemes:
-            scheme.rank()
+            scheme.finish()
 
 
 def _recipes(inputs: Inputs, base: ModelFiles, specs: Sequence[Spec], options: SweepOptions) -> list[SeededRecipe]:

@@ -17,12 +17,14 @@ from lossbook.flows.pipelines.quantize import NO_CALIBRATION
 from lossbook.flows.pipelines.sets import NamedSet, SetBuild
 from lossbook.flows.run import Run
 from lossbook.flows.side_by_side import Job
+from lossbook.store.artifacts import Stored
 from lossbook.store.errors import InputError
 from lossbook.store.keys import digest_of
 from lossbook.store.runs import Entry
 from lossbook.tasks.quantizers.process import ToolError
 from lossbook.tasks.steps.sweeps import rank_recipes
 
+WEIGHT_SUFFIXES, LARGE_BYTES = (".gguf", ".safetensors"), 64 << 20
 SHAPING_OPTIONS = ("command", "tensor_types", "tool_options")  # the quantizer's options that are not about its place
 FROM_COMPARISON = (
     *("dataset", "dataset_digest", "tokenizer_digest", "protocol", "length", "options", "dtype", "engine"),
@@ -48,7 +50,7 @@ def in_sweep_flags(error: InputError) -> InputError:
 
 
 @dataclass(eq=False)
-class _Cell:
+class Cell:
     """One model, and what its jobs found."""
 
     recipe: SeededRecipe
@@ -61,6 +63,10 @@ class _Cell:
     is_repeat: bool = False  # its seed gave the set of an earlier one
     results: dict[str, Compared] = field(default_factory=dict)  # by dataset
 
+    @property
+    def files(self) -> list[Stored]:
+        return self.made.record.pieces if self.made else []
+
 
 class Scheme:
     """The jobs of one scheme. Its recipes are ranked against each other, since other schemes have other sizes."""
@@ -72,9 +78,11 @@ class Scheme:
         recipes: list[SeededRecipe],
         baselines: list[Baseline],
         options: SweepOptions,
+        in_use: set[Cell],
     ) -> None:
+        """`in_use` is shared with the other schemes, and has the cells whose jobs have begun and not ended."""
         self._run, self._quantization, self._recipes, self._baselines = run, quantization, recipes, baselines
-        self._options, self._base = options, quantization.base
+        self._options, self._base, self._in_use = options, quantization.base, in_use
         shaping = {**pick(options, SweepSetOptions), **{name: options.get(name) for name in SHAPING_OPTIONS}}
         self._settings = json.loads(json.dumps({name: one for name, one in shaping.items() if one}, default=str))
         self._is_blind = quantization.calibration_use == "ignored"
@@ -84,30 +92,39 @@ class Scheme:
             for seed, build in recipe.sets or [(None, None)]
         ]
 
-    def _cell(self, recipe: SeededRecipe, seed: int | None, build: SetBuild | None) -> _Cell:
+    def _cell(self, recipe: SeededRecipe, seed: int | None, build: SetBuild | None) -> Cell:
         tool, scheme = self._quantization.quantizer, self._quantization.scheme
         name = f"{self._base.name} {scheme}" + (f" {build.name}" if build else "")
         place = digest_of([tool, scheme, self._settings, recipe.origin, recipe.name, seed])[:8]
-        return _Cell(recipe, seed, build, name, f"{self._base.origin}/{place}")
+        return Cell(recipe, seed, build, name, f"{self._base.origin}/{place}")
 
     def chains(self) -> Iterator[Iterator[Job]]:
         return map(self._jobs, self._cells)
 
-    def rank(self) -> None:
+    def finish(self) -> None:
+        self._drop([one for cell in self._cells for one in cell.files])
         labels = [baseline.label(cell.name) for cell in self._cells for baseline in self._baselines]
         for baseline in self._baselines:
             dataset = baseline.reference.data.source.name
             label = f"verdict on {self._quantization.scheme} for {dataset}"
             self._run.job(label, partial(self._rank, dataset, labels))
 
-    def _jobs(self, cell: _Cell) -> Iterator[Job]:
+    def _jobs(self, cell: Cell) -> Iterator[Job]:
+        self._in_use.add(cell)
         yield f"quantize {cell.name}", partial(self._quantize, cell)
         for baseline in () if self._run.last_job_failed or cell.is_repeat else self._baselines:
             yield baseline.label(cell.name), partial(self._compare, cell, baseline)
-        if cell.made and self._options.get("drop_weights"):
-            self._run.drop(*cell.made.record.pieces)  # its scores stay, and it is made again if another is asked for
+        self._in_use.remove(cell)
+        # Models share their small files, which a model that another worker is making may count on.
+        self._drop([one for one in cell.files if one.file.endswith(WEIGHT_SUFFIXES) or one.size > LARGE_BYTES])
 
-    def _made(self, cell: _Cell) -> Quantized | None:
+    def _drop(self, files: list[Stored]) -> None:
+        """A model's scores stay, and it is made again if another is asked for."""
+        if files and self._options.get("drop_weights"):
+            needed = {one.file for cell in self._in_use for one in cell.files}
+            self._run.drop(*(one for one in files if one.file not in needed))
+
+    def _made(self, cell: Cell) -> Quantized | None:
         """Asking again is a hit, unless its weights are gone and a score needs them."""
         if cell.build:
             try:
@@ -123,7 +140,7 @@ class Scheme:
             cell.made = self._quantization.made(self._run, cell.calibration, cell.name, origin=cell.origin)
         return cell.made
 
-    def _quantize(self, cell: _Cell) -> None:
+    def _quantize(self, cell: Cell) -> None:
         try:
             if made := self._made(cell):
                 self._run.add(*(cell.calibration.entries if cell.calibration else ()), *made.entries)
@@ -132,7 +149,7 @@ class Scheme:
             self._run.note(f"{cell.name} could not be made.")  # its error may be that of many, and names none
             raise
 
-    def _compare(self, cell: _Cell, baseline: Baseline) -> None:
+    def _compare(self, cell: Cell, baseline: Baseline) -> None:
         if made := self._made(cell):
             model = compared(made.model, baseline.reference, self._options)
             cell.results[model.data.source.name] = baseline.compare(self._run, model)
@@ -207,7 +224,7 @@ class Scheme:
             yield "One seed cannot tell a better recipe from a luckier draw, so none is named. Give --seeds 3."
 
 
-def _build(cell: _Cell, dataset: str) -> dict[str, Any]:
+def _build(cell: Cell, dataset: str) -> dict[str, Any]:
     assert cell.made
     facts, model = cell.results[dataset].record.facts, cell.made.model
     return {

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors.torch import save_file
 
 from lossbook.store.errors import InputError
 from lossbook.tasks.engines.checkpoint import Checkpoint
@@ -23,8 +23,11 @@ def save_head(head: Head, checkpoint: Checkpoint | None, path: Path) -> None:
     dtype = str(head.dtype or head.weight.dtype).removeprefix("torch.")
     settings = {"cap": head.cap, "dtype": dtype, "scale": head.scale, "weight": name}
     stored = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items() if tensor is not None}
+    path.touch()
+    mode = path.stat().st_mode  # safetensors may make a file that only its owner can read
     # One metadata key, because safetensors writes several in a varying order.
-    path.write_bytes(save(stored, metadata={"head": json.dumps(settings)}))
+    save_file(stored, path, metadata={"head": json.dumps(settings)})
+    path.chmod(mode)
 
 
 def load_head(path: Path, checkpoint: Checkpoint | None, *, device: str) -> Head:

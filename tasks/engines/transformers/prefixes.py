@@ -5,6 +5,7 @@ from one batch to the next.
 """
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -19,6 +20,10 @@ LEAST_SHARE = 0.1
 KEYS_PER_TOKEN = 16  # Attention copies each window's keys and values. This many take the memory of one computed token.
 
 
+def shortest(window: Window) -> int:
+    return max(SHORTEST, math.ceil(LEAST_SHARE * window.fed))
+
+
 def shared_lengths(windows: Sequence[Window]) -> list[int]:
     """How many tokens each window takes from the one before it. It always computes its last."""
     shared = [0]
@@ -26,7 +31,7 @@ def shared_lengths(windows: Sequence[Window]) -> list[int]:
         most = min(before.fed, window.fed - 1)
         differences = np.flatnonzero(before.ids[:most] != window.ids[:most])
         common = int(differences[0]) if len(differences) else most
-        shared.append(common if common >= max(SHORTEST, LEAST_SHARE * window.fed) else 0)
+        shared.append(common if common >= shortest(window) else 0)
     return shared
 
 

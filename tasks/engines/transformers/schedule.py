@@ -73,15 +73,17 @@ class Schedule:
             yield from (each for future in waiting for each in future.result())
 
     def _groups(self, jobs: Iterable[Job]) -> Iterator[dict[int, Job]]:
-        group, tokens = {}, 0
+        group, tokens, starts = {}, 0, set[bytes]()
         ahead = LOOK_AHEAD // 2 if self.queued or self.workers > 1 else LOOK_AHEAD
         for index, job in enumerate(jobs):
             group[index] = job
-            # Context that is not scored may be shared, so it counts for less, and more windows are seen together.
-            tokens += prefixes.least_cost(job.window) if self.shared_budget else len(job.window.ids)
+            # A window that starts as an earlier one counts for less, so that more of them are seen together.
+            start = job.window.ids[: prefixes.shortest(job.window)].tobytes()
+            tokens += prefixes.least_cost(job.window) if self.shared_budget and start in starts else len(job.window.ids)
+            starts.add(start)
             if tokens >= max(ahead, self.budget * (4 if self.queued else self.workers)) and len(group) >= self.workers:
                 yield group
-                group, tokens = {}, 0
+                group, tokens, starts = {}, 0, set()
         if group:
             yield group
 
@@ -118,7 +120,8 @@ class Schedule:
                 "Pass a smaller --length, or a --max-memory that leaves more room beside the weights."
             )
         self.budget = max(1, min(self.budget, sum(window.fed for window in failed) // 2))
-        self.shared_budget = min(self.shared_budget, max(1, sum(prefixes.costs(failed)[1:]) // 2))
+        beside_first = sum(prefixes.costs(failed)[1:]) // 2 if any(prefixes.shared_lengths(failed)) else self.budget
+        self.shared_budget = min(self.shared_budget, max(1, beside_first))
         empty_cache()
 
 

@@ -158,7 +158,8 @@ def test_two_workers_make_models_side_by_side_with_the_results_of_one(in_ci, swe
     def brief(found):
         return [(row["recipe"], row["seeds"], row["verdict"], row["kl_mean"]) for row in found["results"]]
 
-    alone = sweep("--store", "alone", "--seeds", 2)
+    more = ("--seeds", 2, "--data", "docs.jsonl")
+    alone = sweep("--store", "alone", *more)
     Path("calls").unlink()
     # No call ends until two have begun. All but those of the scheme `coarse` then succeed.
     meeting = (
@@ -168,7 +169,7 @@ def test_two_workers_make_models_side_by_side_with_the_results_of_one(in_ci, swe
         "import time; end = time.time() + 60\n" + TOOL.replace("if os.path", f"{meeting}if os.path")
     )
     Path("broken").write_text("coarse")
-    both = sweep("--workers", 2, "--seeds", 2, "--drop-weights", schemes=("fine", "coarse"), status=1)
+    both = sweep("--workers", 2, *more, "--drop-weights", schemes=("fine", "coarse"), status=1)
     assert brief(both) == [pytest.approx(row) for row in brief(alone)]
     assert calls() == 8 and len(cli.sql("FROM failures")) == 4
     assert not list(Store.find().objects(WEIGHTS))

@@ -143,6 +143,13 @@ def test_an_endless_stream_of_chats_is_read_a_bounded_way_ahead(monkeypatch):
     assert 200 < next(read) * 64 <= 200 * prefixes.KEYS_PER_TOKEN
 
 
+def test_chats_that_share_nothing_are_read_no_further_ahead_than_other_windows(monkeypatch):
+    monkeypatch.setattr(schedule, "LOOK_AHEAD", 200)
+    read, scored = itertools.count(), np.arange(64) == 63
+    next(Engine(build(), name="tiny", batch_tokens=50).score(Window((np.arange(64) + at) % IDS, scored) for at in read))
+    assert next(read) * 64 <= 3 * 200
+
+
 def test_running_out_of_memory_makes_smaller_batches_that_still_share():
     windows = make_chats((40,), count=30)
     sizes = tokens_fed(build(), windows, most=120)
