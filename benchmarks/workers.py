@@ -2,7 +2,7 @@
 
 python benchmarks/workers.py --programs FOLDER --gguf smol-f16.gguf --text CALIBRATION EVALUATION
 
-FOLDER has llama-quantize and llama-imatrix. Four models of SmolLM2-135M are made, each from a set of its own.
+FOLDER has llama-quantize and llama-imatrix. A model of SmolLM2-135M is made for each seed, from a set of its own.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from measure import describe_machine, interleave
 from workbench import check_same, lossbook, workbench
 
 GRID = "--with llama.cpp --threads 1 --scheme Q4_0 --recipe gptq --calibration-rows 4 --calibration-length 256"
-LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "dashboard": False}
+LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
 stores = (f"store-{number}" for number in itertools.count())
 
 
@@ -33,7 +33,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for flag, count in (("--programs", None), ("--gguf", None), ("--text", 2)):
         parser.add_argument(flag, type=lambda text: Path(text).absolute(), nargs=count, required=True)
-    parser.add_argument("--seeds", type=int, default=4)
+    parser.add_argument("--seeds", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     print(describe_machine(), flush=True)

@@ -1,15 +1,11 @@
 """The step that cuts tokens into windows and shards."""
 
-from functools import partial
-
 from lossbook.store.artifacts import Stored
 from lossbook.store.folder import Store
-from lossbook.store.queues import read_ahead
 from lossbook.store.steps import Output, step
 from lossbook.tasks.scoring.protocols import Windowing
 
 SHARD_TOKENS = 8000
-UNWRITTEN_SHARDS = 8
 
 
 @step(version=1)
@@ -22,8 +18,7 @@ def cut_windows(
 
     with table_writer(store, "windows", MANIFEST) as manifest:
         sharder = Sharder(manifest, windowing, shard_tokens)
-        groups = sharder.shards(cuts_of(store, tokens, windowing))
-        shards = list(read_ahead(partial(put_shard, store), groups, UNWRITTEN_SHARDS))
+        shards = [put_shard(store, windows) for windows in sharder.shards(cuts_of(store, tokens, windowing))]
         counts = {name: sharder.counts[name] for name in ("documents", "windows", "tokens", "truncated", "double_bos")}
         facts = {"digest": sharder.digest, "dropped": dict(sharder.dropped), **counts}
         return Output(manifest.finish(count=counts["windows"], covering=sharder.digest), shards, facts)
