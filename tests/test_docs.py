@@ -1,6 +1,7 @@
 """The docs' examples run, with tiny models on a stand-in for the Hub under the names that the docs use.
 
 Blocks marked sh, python and sql are run in order. Those marked bash or py need more, such as a cluster.
+The walk-throughs are run by test_walkthroughs.py.
 """
 
 import re
@@ -25,6 +26,7 @@ pytestmark = pytest.mark.usefixtures("as_flow")
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+REFERENCE = [page for page in PAGES if not (ROOT / "examples" / page.stem / "make_data.py").exists()]
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 HUB_MODELS = ("distilbert/distilgpt2", "EleutherAI/pythia-70m", "openai-community/gpt2", SMOL, f"{SMOL}-Instruct")
 
@@ -59,7 +61,7 @@ def world(tmp_path_factory):
         yield hub, files
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in REFERENCE if blocks_of(page)], ids=lambda page: page.name)
 def test_the_examples_run(page, world, tmp_path, monkeypatch, cli, request):
     if page.name != "README.md":
         request.getfixturevalue("in_ci")

@@ -5,6 +5,8 @@ import random
 
 SENTENCE = "the a cat dog sat on mat and ran far to see big small red tree house river café naïve 東京 42 it's"
 WORDS = SENTENCE.split()
+PIECES = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁acehot", "▁t", "at"]
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "initializer_range": 0.05}
 
 
 def prose(words, seed=0):
@@ -59,6 +61,22 @@ def make_model(folder, *, seed=0, tokenizer=None, context=64, **config):
     LlamaForCausalLM(LlamaConfig(**(shape | config))).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def make_convertible_model(folder, **config):
+    """One that llama.cpp's converter takes, and that is wide enough for K-quants."""
+    from transformers import LlamaTokenizer
+
+    tokenizer = LlamaTokenizer(vocab={piece: id_ for id_, piece in enumerate(PIECES)}, merges=[("▁", "t"), ("a", "t")])
+    return make_model(folder, tokenizer=tokenizer, **WIDE, **config)
+
+
+def made_up_words(seed, count=120):
+    """In that model's letters."""
+    import numpy as np
+
+    rng = np.random.default_rng(seed)
+    return " ".join("".join(rng.choice(list("acehot"), 4)) for _ in range(count))
 
 
 def write_jsonl(path, rows):

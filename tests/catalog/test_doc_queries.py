@@ -39,6 +39,8 @@ def queries():
     """By page and heading."""
     found = defaultdict(list)
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        if (ROOT / "examples" / page.stem / "make_data.py").exists():
+            continue  # a walk-through, whose queries test_walkthroughs.py checks
         for section in re.split(r"^#+ ", page.read_text(), flags=re.MULTILINE):
             for groups in re.findall(
                 r'```sql\n(.*?)```|(?:lossbook sql |execute\()"((?:SELECT|FROM).*?)"', section, re.S

@@ -10,10 +10,9 @@ from functools import partial
 from pathlib import Path
 
 import gguf
-import numpy as np
 import pytest
 import torch
-from transformers import LlamaTokenizer, MixtralConfig, MixtralForCausalLM
+from transformers import MixtralConfig, MixtralForCausalLM
 
 import lossbook
 from lossbook.flows.pipelines import size_search
@@ -34,25 +33,17 @@ language: en
 """
 RECIPE = 'length = 32\n[[part]]\nsource = "one.txt"\nrows = 6\n[[part]]\nsource = "two.txt"\nrows = 2\n'
 BASE = "Tiny-1M-Instruct"
-PIECES = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁acehot", "▁t", "at"]
-SHAPE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "initializer_range": 0.05}
-
-
-def words(seed, count=120):
-    random = np.random.default_rng(seed)
-    return " ".join("".join(random.choice(list("acehot"), 4)) for _ in range(count))
 
 
 @pytest.fixture(scope="module")
 def measured(tmp_path_factory, tools):
     """A folder whose store has the conversion, the matrix and the sensitivities, which take most of the time."""
     folder = tmp_path_factory.mktemp("size")
-    tokenizer = LlamaTokenizer(vocab={piece: id_ for id_, piece in enumerate(PIECES)}, merges=[("▁", "t"), ("a", "t")])
-    tiny.make_model(folder / BASE, tokenizer=tokenizer, **SHAPE)
+    tiny.make_convertible_model(folder / BASE)
     (folder / BASE / "README.md").write_text(CARD)
     (folder / "mix.toml").write_text(RECIPE)
     for seed, name in enumerate(("one", "two", "held", "more")):
-        (folder / f"{name}.txt").write_text(words(seed))
+        (folder / f"{name}.txt").write_text(tiny.made_up_words(seed))
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         patch.setenv("LOSSBOOK_BACKEND", "direct")
@@ -137,7 +128,7 @@ def test_experts_get_types_of_their_own(sized, cli, monkeypatch):
     monkeypatch.setattr(candidates, "OF_256", ("Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q8_0"))
     monkeypatch.setattr(mixes, "NOT_STOCK", re.compile("(?!Q4_K_M).*"))
     shape = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_local_experts": 4, "max_position_embeddings": 64}
-    config = MixtralConfig(vocab_size=len(PIECES), **SHAPE, **shape)
+    config = MixtralConfig(vocab_size=len(tiny.PIECES), **tiny.WIDE, **shape)
     torch.manual_seed(0)
     MixtralForCausalLM(config).save_pretrained(shutil.copytree(BASE, "experts"))
     (row,) = sized("Q4_K_M", base="experts")["results"]
@@ -227,8 +218,8 @@ def test_the_verdict_is_that_of_the_engine_that_was_asked_for(sized, cli, monkey
 
 
 def test_what_cannot_be_judged_is_refused_before_any_work(quantize, sized, cli):
-    Path("short.txt").write_text(words(9, 20))
-    Path("seen.txt").write_text(words(9) + words(0, 40))
+    Path("short.txt").write_text(tiny.made_up_words(9, 20))
+    Path("seen.txt").write_text(tiny.made_up_words(9) + tiny.made_up_words(0, 40))
     for expected, arguments in {
         "too short to judge by": ["--holdout", "short.txt"],
         "seen.txt is not held out": ["--holdout", "seen.txt"],
