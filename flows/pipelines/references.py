@@ -47,10 +47,14 @@ def compare_checkpoints(
     data_of: Callable[[ModelFiles], EvalData],
     options: CompareOptions,
     excluded: Collection[str] = (),
+    others: Sequence[ModelFiles] = (),
 ) -> None:
-    """On one source. A model that has no reference stops no other. Checkpoints at the `excluded` origins are none."""
-    references = _References(run, models, data_of, options, excluded)
-    experiments = references.experiments
+    """On one source. A model that has no reference stops no other.
+
+    Checkpoints at the `excluded` origins are no references. The `others` may be, though they are not compared.
+    """
+    experiments = Experiments(run.inputs, [*models, *others])
+    references = _References(run, models, experiments, data_of, options, excluded)
     for model in sorted(models, key=lambda one: experiments.place_of(one)[1] or 0):
         with run.tolerating():
             experiment, step = experiments.place_of(model)
@@ -71,13 +75,14 @@ class _References:
         self,
         run: Run,
         models: Sequence[ModelFiles],
+        experiments: Experiments,
         data_of: Callable[[ModelFiles], EvalData],
         options: CompareOptions,
         excluded: Collection[str],
     ) -> None:
         self._run, self._models, self._data_of, self._options = run, models, data_of, options
         self._hand_out, self._excluded = "out" in options, excluded
-        self.experiments = Experiments(run.inputs, models)
+        self._experiments = experiments
         self._rivals: dict[int, Rivals] = {}  # for each list of checkpoints
 
     def previous(self, model: ModelFiles, experiment: str, earlier: list[Known]) -> None:
@@ -90,7 +95,7 @@ class _References:
             run.job(alone.label, partial(alone.report, run, without_kl(self._options), hand_out=self._hand_out))
             return
         last = [one for one in earlier if one.step == earlier[-1].step]
-        found = {one.digest: one for one in map(self.experiments.weights, reversed(last)) if one}
+        found = {one.digest: one for one in map(self._experiments.weights, reversed(last)) if one}
         if len(found) > 1:
             raise InputError(
                 f"{' and '.join(sorted(one.name for one in found.values()))} are both step {last[0].step} of "
@@ -119,7 +124,7 @@ class _References:
         if not self._run.verdicts.has_unusable:
             return False
         try:
-            digest = weights.digest if (weights := self.experiments.weights(known)) else ""
+            digest = weights.digest if (weights := self._experiments.weights(known)) else ""
         except InputError:
             digest = files_digest(Path(known.origin))
         return bool(self._run.verdicts.reason(unusable_key(digest)))
@@ -131,7 +136,7 @@ class _References:
         run, found = self._run, dict[str, Evaluation]()
         for one in itertools.filterfalse(self._is_written_off, known):
             try:
-                if (model := self.experiments.weights(one)) and model.digest not in found:
+                if (model := self._experiments.weights(one)) and model.digest not in found:
                     found[model.digest] = self._evaluation(model)
             except IncompleteCheckpointError as error:
                 run.note(f"{error} Until then it cannot be the best checkpoint.")
@@ -153,7 +158,7 @@ class _References:
         lost = [one for one in known if one.digest and one.digest not in present and not one.is_in_folder]
         lost = [one for one in lost if one.origin not in self._excluded]
         peers = present | {one.digest for one in known if one.digest}
-        if gone := self.experiments.unbeaten(lost, peers, settings.pop(), best.data.source.name, loss):
+        if gone := self._experiments.unbeaten(lost, peers, settings.pop(), best.data.source.name, loss):
             self._as_before(model, gone, "best")
         else:
             Baseline(best, self._options, self._hand_out, "best").compare(run, compared(model, best, self._options))
@@ -162,7 +167,7 @@ class _References:
         """Trainers delete old checkpoints. A comparison that was made in time still stands, and meets its limits."""
         ours = self._evaluation(model)
         asked = ours.names | ours.digests | {"reference_digest": gone.digest}
-        for row in () if self._hand_out else self.experiments.results:
+        for row in () if self._hand_out else self._experiments.results:
             if row["kind"] == "comparison" and asked.items() <= row["given"].items():
                 parts = {name: row[name] for name in ("kind", "slot", "digest", "record_id")}
                 self._run.note(f"{gone.name} is gone, so {model.name} keeps its earlier comparison with it.")

@@ -41,7 +41,9 @@ def score_models(scope: Scope) -> None:
         for data in table.data if keyword else ():
             models, data_of = scope.given(scope.references(table)), partial(scope.eval_data, table, data=data)
             excluded = {origin for key in scope.references(table) for origin in scope.models[key].excluded}
-            compare_checkpoints(run, str(keyword), models, data_of, _options(scope, table), excluded)
+            rest = scope.given([key for key in project.models if key not in scope.references(table)])
+            others = [model for model in rest if model.training.is_given]  # as a base that stands for step 0
+            compare_checkpoints(run, str(keyword), models, data_of, _options(scope, table), excluded, others)
     scope.each(_require_models, project.scorings)
 
 

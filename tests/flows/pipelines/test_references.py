@@ -60,6 +60,19 @@ def test_best_has_the_lowest_perplexity_and_follows_a_growing_project(in_ci, run
     assert "is run/checkpoint-20, at step 20" in cli.refuses("compare", "best", "run/checkpoint-5", *DATA, "--dry-run")
 
 
+def test_a_base_at_step_0_is_the_first_checkpoint_s_reference_from_the_first_run(run):
+    Path("lossbook.toml").write_text(
+        """
+        datasets.story = "story.txt"
+        models.base = { path = "alpha", experiment = "run", step = 0 }
+        models.first = "run/checkpoint-5"
+        comparisons = [{ reference = "previous", models = ["first"], data = "story", limit = 1, max_kl = 0.0 }]
+        """
+    )
+    shutil.rmtree("other")
+    assert [(one.reference, one.within_limits) for one in lossbook.run().comparisons] == [("base", False)]
+
+
 def test_a_folder_called_best_is_that_folder_and_says_so(run, cli):
     shutil.copytree("alpha", "best")
     folder = cli("compare", "best", "run/checkpoint-5", *DATA, "--dry-run")
