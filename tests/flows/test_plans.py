@@ -136,13 +136,13 @@ def test_a_dry_run_has_a_line_for_each_job_and_counts_those_that_wait(project, c
     assert lines[2:] == [
         "set due the recipe changed",
         "quantize q waiting for set",
+        "base on docs cached",
+        "base on story cached",
         "q against base on docs waiting for set",
         "q against base on story waiting for set",
         "",
         "Dry run: 4 of 6 jobs due, 3 of them waiting for another; 2 cached.",
     ]
-    jobs = cli.json("run", "--allow-commands", "--dry-run")["jobs"]
-    assert [job["job"] for job in jobs if job["state"] == "cached"] == ["base on docs", "base on story"]
 
 
 def test_jobs_that_share_a_missing_step_each_say_what_changed_for_them(project, cli):

@@ -65,11 +65,9 @@ def _models(outcome: "Outcome") -> set[str]:
 
 
 def _show_plan(outcome: "Outcome") -> None:
-    """The jobs that are cached are only counted."""
     jobs = outcome.plan or []
-    if rows := [(job.job, job.state, job.reason or "") for job in jobs if job.state != "cached"]:
-        print_table(["job", "state", "why"], rows)
-        print()
+    print_table(["job", "state", "why"], [(job.job, job.state, job.reason or "") for job in jobs])
+    print()
     count = Counter(job.state for job in jobs)
     due = count["due"] + count["waiting"]
     waiting = f", {count['waiting']:,} of them waiting for another" if count["waiting"] else ""
