@@ -26,6 +26,7 @@ from lossbook.store.weights import WEIGHT_KINDS
 # Small, and either read by the views or a model's work.
 ALWAYS_KEPT = ("score", "comparison", "kl_sums", "windows", "loss_sums", "calibration_rows", "overlap", "metric")
 PER_TOKEN = ("losses", "token_nll", "divergences", "token_kl")
+COSTLY = ("importance", "sensitivities")  # small, and each took passes of a model, so they go after the rest
 
 
 def verify(store: Store) -> Verdict:
@@ -55,7 +56,9 @@ def collect(
             return None
         if weights:
             return 0 if artifact.kind in WEIGHT_KINDS else None
-        return 0 if artifact.kind not in PER_TOKEN else 1 if per_token else None
+        if artifact.kind in PER_TOKEN:
+            return 2 if per_token else None
+        return 1 if artifact.kind in COSTLY else 0
 
     return collect_garbage(store, rank, older_than=age, max_bytes=size, dry_run=dry_run)
 

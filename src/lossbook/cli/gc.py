@@ -67,7 +67,7 @@ def command(
     print(f"{'Would free' if dry_run else 'Freed'} {size(freed)}, leaving {size(done.kept_bytes)} of objects.")
     if older_than is None and max_size is None and not weights:
         complain(
-            "Only what killed runs left was looked for. To take more, give --older-than, --max-size or --weights.",
+            "Without --older-than, --max-size or --weights, gc removes only the leftovers of killed runs.",
             label="note",
         )
     elif max_size is not None and done.kept_bytes > parse_size(max_size):
