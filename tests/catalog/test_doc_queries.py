@@ -115,9 +115,12 @@ def ask(tmp_path, monkeypatch, cli):
         session.register(W4, base=SMOL, calibration="apart")
     connection, waiting = lossbook.connect(), queries()
 
-    def ask(page, heading, *parameters):
+    def ask(page, heading, *parameters, names=()):
         (key,) = (key for key in waiting if key[0] == page and key[1].startswith(heading))
-        rows = select(connection, waiting[key].pop(0), parameters)
+        query = waiting[key].pop(0)
+        for shown, ours in names:
+            query = query.replace(shown, ours)
+        rows = select(connection, query, parameters)
         return [SimpleNamespace(**row) for row in rows]
 
     ask.left = lambda: {key for key, some in waiting.items() if some}
@@ -153,6 +156,11 @@ def rankings(ask):
     for rows in (board, ask("README.md", "")):
         found = [(row.model, row.dataset, row.protocol, row.perplexity) for row in rows]
         assert len(found) == len(expected) and all(one in found for one in expected)
+    tokens = [
+        *(token for one in everything for token in plain(*one)),
+        *(t for t in plain(*RESULTS[4]) if not t.document),
+    ]
+    assert [row.nll for row in ask("README.md", "")] == approx(sorted((t.nll for t in tokens), reverse=True)[:10], 1e-4)
     rivals = [row for row in board if (row.dataset, row.protocol) == (CORPUS, "documents")]
     order = sorted((GPT, SMOL, W4), key=lambda model: mean(one.nll for one in plain(model, CORPUS, "documents", 512)))
     assert [(row.place, row.model) for row in rivals] == list(enumerate(order, 1))
@@ -212,6 +220,8 @@ def comparisons(ask):
     (row,), losses = ask("docs/sql.md", "Is A really"), (plain(one, CORPUS, "documents", 512) for one in (W4, SMOL))
     assert row.loss_difference == approx(mean(a.nll - b.nll for a, b in zip(*losses, strict=True)), abs=1e-4)
     kl = approx(sorted(mean(one[1] for one in paired(*how)) for _, *how in RESULTS[:4]), 1e-3)
+    rows = ask("docs/compare.md", "Compare models", names=[("a.gguf", W4), ("b.gguf", W4)])
+    assert [row.kl_difference for row in rows] == [0] * 4  # a row for each setting
     rows, size = ask("docs/sql.md", "The table for my"), Path(W4, "model.safetensors").stat().st_size
     assert sorted(row.kl_mean for row in rows) == kl and len({row.setting for row in rows}) == 4
     assert {(row.reference, row.model, row.size_bytes) for row in rows} == {(SMOL, W4, size)}

@@ -319,9 +319,9 @@ def test_a_sweep_from_a_folder_measures_each_part_once_and_an_edit_only_its_part
     ]
     assert first["results"][0]["kl_mean"] > first["results"][2]["kl_mean"] > 0
     assert [steps()[name] for name in ("convert_to_gguf", "measure_importance", "quantize_gguf")] == [1, 4, 6]
-    fell_back = [note for note in sweep(cli).err.splitlines() if "fell back" in note]
-    assert [note.split(": ")[1] for note in fell_back] == ["alpha Q4_0", "alpha Q5_0"]
-    assert all(note.endswith("(For 3 models.)") for note in fell_back)
+    (fell_back,) = [note for note in sweep(cli).err.splitlines() if "fell back" in note]
+    assert fell_back.split(": ")[1] == "alpha Q4_0"
+    assert fell_back.endswith("(For 3 models.) Likewise for alpha Q5_0.")
     assert len(list(Store.find().objects("weights"))) == 1  # the converted base
     again = sweep()
     assert (again["steps"]["computed"], again["results"]) == (0, first["results"])

@@ -79,8 +79,10 @@ def test_only_scoring_refuses_labels_that_cannot_be_trusted(cli):
     assert "shift_labels" in cli.refuses("eval", "alpha", "--data", "a.jsonl", "--field", "input_ids")
     cli("eval", "alpha", "--data", "a.jsonl", "--field", "text", "--protocol", "documents")
     assert cli.refuses("decode", "docs.jsonl", "--tokenizer", "alpha", "--out", "a.txt").endswith(
-        "input_ids. Fix it.\n"
+        "input_ids. Fix it, or pass --skip-bad to skip such rows.\n"
     )
+    Path("b.jsonl").write_text('{"input_ids": [5, 6]}\n{"input_ids": "none"}\n')
+    assert "skipped" in cli("decode", "b.jsonl", "--tokenizer", "alpha", "--out", "b.txt", "--skip-bad").err.lower()
     cli("decode", "a.jsonl", "--tokenizer", "alpha", "--out", "a.txt")
     assert Path("a.txt").read_bytes().decode() == tiny.make_tokenizer().decode(IDS[:-1])
 
