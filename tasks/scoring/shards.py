@@ -5,7 +5,7 @@ A shard knows no document numbers, so it keeps its key, and its scores, when doc
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -42,15 +42,16 @@ def cuts_of(store: Store, chunks: Sequence[Stored], options: Windowing) -> Itera
             yield tokens, list(protocol.cut(tokens, options))
 
 
-class Sharder:
-    """Groups windows into shards, and writes the rows of their manifest."""
+class ShardWriter:
+    """Takes windows in order, and writes the shards and the rows of their manifest."""
 
-    def __init__(self, manifest: TableWriter, options: Windowing, shard_tokens: int) -> None:
-        self._manifest, self._options, self._target = manifest, options, shard_tokens
+    def __init__(self, store: Store, manifest: TableWriter, options: Windowing, shard_tokens: int) -> None:
+        self._store, self._manifest, self._options, self._target = store, manifest, options, shard_tokens
         self._protocol = PROTOCOLS[options.protocol]
         self._windows: list[Window] = []
         self._held = 0
         self._hasher = blake3()
+        self.shards: list[Stored] = []
         self.counts: Counter[str] = Counter()
         self.dropped: Counter[str] = Counter()
 
@@ -59,13 +60,7 @@ class Sharder:
         """Of all the windows, whatever the shard size."""
         return self._hasher.hexdigest()
 
-    def shards(self, documents: Iterable[tuple[Tokens, list[Cut | Dropped]]]) -> Iterator[list[Window]]:
-        for tokens, cuts in documents:
-            yield from self._add(tokens, cuts)
-        if self._windows:
-            yield self._windows
-
-    def _add(self, tokens: Tokens, cuts: list[Cut | Dropped]) -> Iterator[list[Window]]:
+    def add(self, tokens: Tokens, cuts: list[Cut | Dropped]) -> None:
         document = None if self._protocol.reads == "stream" else self.counts["documents"]
         as_read = self._protocol.counts_documents_as_read
         size, words = (tokens.bytes, tokens.words) if as_read else (0, 0)
@@ -80,16 +75,23 @@ class Sharder:
                 size = size if as_read else int(cut.tokens.sizes[window.scored].sum())
                 self._manifest.append(document=document, start=cut.start, tokens=scored, bytes=size, words=words)
                 size = words = 0
-                if self._add_window(window, scored):
-                    yield self._windows
-                    self._windows, self._held = [], 0
+                self._add_window(window, scored)
         if document is not None:
             self.counts["documents"] += 1
             if self._manifest.rows == rows_before:
                 self._manifest.append(document=document, start=0, tokens=0, bytes=size, words=words)
 
-    def _add_window(self, window: Window, scored: int) -> bool:
-        """Whether it ends its shard."""
+    def end_shard(self) -> None:
+        if self._windows:
+            columns = {
+                "ids": list_column([window.ids for window in self._windows], pa.int32()),
+                "scored": list_column([window.scored for window in self._windows], pa.bool_()),
+            }
+            scored = sum(int(window.scored.sum()) for window in self._windows)
+            self.shards.append(put_table(self._store, "shard", SHARD, columns, count=scored))
+        self._windows, self._held = [], 0
+
+    def _add_window(self, window: Window, scored: int) -> None:
         size, bos = len(window.ids), self._options.bos
         content = size.to_bytes(8, "little") + window.ids.astype("<i4").tobytes() + window.scored.tobytes()
         self._hasher.update(content)
@@ -99,16 +101,11 @@ class Sharder:
         self._held += size
         # Nothing can be inserted between a stream's windows without changing all that follow, so plain counting does.
         if self._protocol.reads == "stream":
-            return self._held >= self._target
-        return ends_here(content, size, self._held, self._target)
-
-
-def put_shard(store: Store, windows: list[Window]) -> Stored:
-    columns = {
-        "ids": list_column([window.ids for window in windows], pa.int32()),
-        "scored": list_column([window.scored for window in windows], pa.bool_()),
-    }
-    return put_table(store, "shard", SHARD, columns, count=sum(int(window.scored.sum()) for window in windows))
+            full = self._held >= self._target
+        else:
+            full = ends_here(content, size, self._held, self._target)
+        if full:
+            self.end_shard()
 
 
 def read_windows(store: Store, shard: Stored) -> list[Window]:

@@ -14,11 +14,13 @@ def cut_windows(
 ) -> Output:
     """The output is the manifest, and its pieces are the shards."""
     from lossbook.tasks.formats.tables import table_writer
-    from lossbook.tasks.scoring.shards import MANIFEST, Sharder, cuts_of, put_shard
+    from lossbook.tasks.scoring.shards import MANIFEST, ShardWriter, cuts_of
 
     with table_writer(store, "windows", MANIFEST) as manifest:
-        sharder = Sharder(manifest, windowing, shard_tokens)
-        shards = [put_shard(store, windows) for windows in sharder.shards(cuts_of(store, tokens, windowing))]
-        counts = {name: sharder.counts[name] for name in ("documents", "windows", "tokens", "truncated", "double_bos")}
-        facts = {"digest": sharder.digest, "dropped": dict(sharder.dropped), **counts}
-        return Output(manifest.finish(count=counts["windows"], covering=sharder.digest), shards, facts)
+        writer = ShardWriter(store, manifest, windowing, shard_tokens)
+        for document, cuts in cuts_of(store, tokens, windowing):
+            writer.add(document, cuts)
+        writer.end_shard()
+        counts = {name: writer.counts[name] for name in ("documents", "windows", "tokens", "truncated", "double_bos")}
+        facts = {"digest": writer.digest, "dropped": dict(writer.dropped), **counts}
+        return Output(manifest.finish(count=counts["windows"], covering=writer.digest), writer.shards, facts)

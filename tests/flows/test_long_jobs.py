@@ -57,7 +57,7 @@ def test_the_token_table_is_written_once_and_has_every_token(cli, monkeypatch):
     ("owner", "name", "missing"),
     [
         (tokens, "_written", "cut_windows"),
-        (shards.Sharder, "_add", "cut_windows"),
+        (shards.ShardWriter, "add", "cut_windows"),
         (losses, "put_losses", "summarize"),
         (sums.TokenTable, "add", "summarize"),
     ],
