@@ -13,6 +13,7 @@ import gguf
 import torch
 
 from lossbook.tasks.engines.gguf_reader import Reader
+from lossbook.tasks.engines.transformers.gguf.weights import values_of
 from lossbook.tasks.engines.transformers.head import Head
 
 Kind = gguf.GGMLQuantizationType
@@ -39,7 +40,7 @@ def checked_head(parts: Sequence[Path], states: torch.Tensor, logits: torch.Tens
         weight = _weight(stored)
     except NotImplementedError:  # a type that the package gguf cannot dequantize
         return None
-    bias = _weight(tensors["output.bias"]).float() if "output.bias" in tensors else None
+    bias = values_of(tensors["output.bias"]) if "output.bias" in tensors else None
     values = readers[0].settings()
     scale, cap = (values.get(f"{values['general.architecture']}.{key}") for key in SCALE_AND_CAP)
     allowed = AGREEMENT * logits.abs().amax(1, keepdim=True)
@@ -55,7 +56,7 @@ def checked_head(parts: Sequence[Path], states: torch.Tensor, logits: torch.Tens
 def _weight(stored: gguf.ReaderTensor) -> torch.Tensor:
     if dtype := FLOATS.get(stored.tensor_type):
         return torch.tensor(stored.data).view(dtype)
-    return torch.from_numpy(gguf.dequantize(stored.data, stored.tensor_type))
+    return values_of(stored)
 
 
 def rounded(states: torch.Tensor, kind: Kind) -> torch.Tensor:
