@@ -1,4 +1,4 @@
-"""`format-1` is the store that the first release wrote for scenario.py. Never write it again: it must keep opening."""
+"""`format-1` is a store of format 1, made from scenario.py. Never write it again: it must keep opening."""
 
 import json
 import shutil
